@@ -1,0 +1,37 @@
+// Checks of the batch format and of paged caches, shared by the families that take them.
+#pragma once
+
+#include <vector>
+
+#include "common/tensor.h"
+
+namespace specops {
+
+Batch batch_of(const Tensor& cu_nodes, const Tensor& packed);
+
+// `cache` is any of the caches that the table serves.
+PageTable page_table_of(const Tensor& block_table, const Tensor& prefix_lens, const Tensor& cache, int64_t requests);
+
+void check_kv_cache(const Tensor& cache, Dim pages, Dim page_size, Dim heads, Dim dim);
+Scalars scale_of(const Tensor& scale, int64_t heads);
+
+// Values are checked on the CPU always, and on a GPU under SPECOPS_CHECK=1, where they are first copied to the host.
+class ValueChecks {
+ public:
+  ValueChecks(const char* op, Device device);
+  bool wanted() const { return wanted_; }
+
+  Indices on_host(const Tensor& tensor);
+  Batch batch(Batch batch, const Tensor& cu_nodes);  // also checks it
+  PageTable table(PageTable table, const Tensor& block_table, const Tensor& prefix_lens);
+
+  // Positions `prefix + begin` up to `prefix + end` of a request must be in its row of the table, on real pages.
+  void check_positions(const PageTable& table, int64_t request, int64_t prefix, int64_t begin, int64_t end) const;
+
+ private:
+  const char* op_;
+  bool copy_, wanted_;
+  std::vector<Tensor> copies_;
+};
+
+}  // namespace specops

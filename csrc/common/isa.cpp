@@ -1,0 +1,76 @@
+#include "common/isa.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+namespace specops {
+namespace {
+
+constexpr const char* kNames[] = {"sse2", "avx2", "avx512", "neon"};
+constexpr int kIsaCount = 4;
+
+bool supported(Isa isa) {
+#ifdef __x86_64__
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef SPECOPS_EMULATE_AVX512
+  const bool avx512 = avx2;
+#else
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+  return isa == Isa::sse2 || (isa == Isa::avx2 && avx2) || (isa == Isa::avx512 && avx512);
+#else
+  return isa == Isa::neon;
+#endif
+}
+
+// The named instruction set, the best for an empty name, or -1 if this CPU has no such one.
+int find(const std::string& name) {
+  for (int isa = kIsaCount - 1; isa >= 0; --isa) {
+    if (supported(Isa(isa)) && (name.empty() || name == kNames[isa])) return isa;
+  }
+  return -1;
+}
+
+std::atomic<int> chosen{-1};
+
+}  // namespace
+
+Isa active_isa() {
+  if (chosen < 0) {
+    const char* variable = std::getenv("SPECOPS_ISA");
+    const std::string name = variable ? variable : "";
+    if (find(name) < 0) {
+      std::string known;
+      for (const char* other : kNames) known += find(other) < 0 ? "" : std::string(" ") + other;
+      throw std::invalid_argument("specops: SPECOPS_ISA must be one that this CPU has (" + known.substr(1) +
+                                  "), got '" + name + "'");
+    }
+    chosen = find(name);
+  }
+  return Isa(chosen.load());
+}
+
+}  // namespace specops
+
+#pragma GCC visibility push(default)
+
+// False, and no change, if this CPU lacks the instruction set.
+extern "C" bool specops_force_isa(const char* name) {
+  const int isa = specops::find(name);
+  if (isa >= 0) specops::chosen = isa;
+  return isa >= 0;
+}
+
+// Null if SPECOPS_ISA is invalid.
+extern "C" const char* specops_active_isa() {
+  try {
+    return specops::kNames[int(specops::active_isa())];
+  } catch (const std::invalid_argument&) {
+    return nullptr;
+  }
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,31 @@
+// The run-time choice of instruction set. Each family's cpu.cpp is compiled once for each.
+#pragma once
+
+#include <type_traits>
+
+namespace specops {
+
+enum class Isa { sse2, avx2, avx512, neon };
+
+// The best one that this CPU has, unless SPECOPS_ISA or specops_force_isa chose another.
+Isa active_isa();
+
+// Calls `kernel` with the active instruction set as a compile-time constant.
+template <class Kernel>
+void with_isa(Kernel kernel) {
+  switch (active_isa()) {
+#ifdef __x86_64__
+    case Isa::avx512:
+      return kernel(std::integral_constant<Isa, Isa::avx512>());
+    case Isa::avx2:
+      return kernel(std::integral_constant<Isa, Isa::avx2>());
+    default:
+      return kernel(std::integral_constant<Isa, Isa::sse2>());
+#else
+    default:
+      return kernel(std::integral_constant<Isa, Isa::neon>());
+#endif
+  }
+}
+
+}  // namespace specops

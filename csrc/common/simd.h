@@ -1,0 +1,150 @@
+// Vectors of the width that this file is being compiled for. Everything that differs by instruction set is here.
+#pragma once
+
+#include "common/isa.h"
+#include "common/views.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+#define SPECOPS_FORCE_INLINE inline __attribute__((always_inline))
+#define SPECOPS_UNROLL _Pragma("GCC unroll 32")
+
+// Each instruction set has its own namespace, so that the linker never gives one's code to another.
+namespace specops::SPECOPS_ISA {
+
+constexpr Isa kIsa = Isa::SPECOPS_ISA;
+constexpr int kLanes = kIsa == Isa::avx512 ? 16 : kIsa == Isa::avx2 ? 8 : 4;
+constexpr int kRegisters = kIsa == Isa::avx512 || kIsa == Isa::neon ? 32 : 16;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // also what comparisons give: -1 or 0
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+template <class Vector = Floats>
+SPECOPS_FORCE_INLINE Vector load(const void* from) {
+  Vector vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+SPECOPS_FORCE_INLINE void store(void* to, Vector vector) {
+  memcpy(to, &vector, sizeof vector);
+}
+
+SPECOPS_FORCE_INLINE Floats splat(float value) { return value - Floats{}; }
+SPECOPS_FORCE_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+SPECOPS_FORCE_INLINE Words lane_indices() {
+  static constexpr uint32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Words>(kIndices);
+}
+
+// vmax and vmin give `b` where either is NaN. lane_bits has a bit for each true lane.
+#if defined(__AVX512F__)
+SPECOPS_FORCE_INLINE Floats vmax(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+SPECOPS_FORCE_INLINE Floats vmin(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+SPECOPS_FORCE_INLINE uint32_t lane_bits(Ints test) { return _mm512_movepi32_mask(__m512i(test)); }
+SPECOPS_FORCE_INLINE float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
+SPECOPS_FORCE_INLINE Words widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
+SPECOPS_FORCE_INLINE Words widen(Bytes x) { return Words(_mm512_cvtepu8_epi32(__m128i(x))); }
+SPECOPS_FORCE_INLINE Floats decode_float16(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
+SPECOPS_FORCE_INLINE Halves encode_float16(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
+SPECOPS_FORCE_INLINE Floats vmax(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+SPECOPS_FORCE_INLINE Floats vmin(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+SPECOPS_FORCE_INLINE uint32_t lane_bits(Ints test) { return _mm256_movemask_ps(__m256(test)); }
+SPECOPS_FORCE_INLINE float lane_sum(Floats x) {
+  const __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  const __m128 two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
+}
+SPECOPS_FORCE_INLINE Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+SPECOPS_FORCE_INLINE Words widen(Bytes x) { return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(x)))); }
+SPECOPS_FORCE_INLINE Floats decode_float16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
+SPECOPS_FORCE_INLINE Halves encode_float16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(__aarch64__)
+SPECOPS_FORCE_INLINE Floats vmax(Floats a, Floats b) { return a > b ? a : b; }
+SPECOPS_FORCE_INLINE Floats vmin(Floats a, Floats b) { return a < b ? a : b; }
+SPECOPS_FORCE_INLINE uint32_t lane_bits(Ints test) { return vaddvq_u32(uint32x4_t(test & Ints{1, 2, 4, 8})); }
+SPECOPS_FORCE_INLINE float lane_sum(Floats x) { return vaddvq_f32(float32x4_t(x)); }
+SPECOPS_FORCE_INLINE Words widen(Halves x) { return Words(vmovl_u16(uint16x4_t(x))); }
+SPECOPS_FORCE_INLINE Words widen(Bytes x) { return __builtin_convertvector(x, Words); }
+SPECOPS_FORCE_INLINE Floats decode_float16(Halves x) { return Floats(vcvt_f32_f16(float16x4_t(x))); }
+SPECOPS_FORCE_INLINE Halves encode_float16(Floats x) { return Halves(vcvt_f16_f32(float32x4_t(x))); }
+#else
+SPECOPS_FORCE_INLINE Floats vmax(Floats a, Floats b) { return a > b ? a : b; }
+SPECOPS_FORCE_INLINE Floats vmin(Floats a, Floats b) { return a < b ? a : b; }
+inline uint32_t lane_bits(Ints test) {
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= (test[lane] & 1u) << lane;
+  return bits;
+}
+inline float lane_sum(Floats x) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += x[lane];
+  return sum;
+}
+SPECOPS_FORCE_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
+SPECOPS_FORCE_INLINE Words widen(Bytes x) { return __builtin_convertvector(x, Words); }
+inline Floats decode_float16(Halves x) {
+  Floats out{};
+  for (int lane = 0; lane < kLanes; ++lane) out[lane] = from_float16(x[lane]);
+  return out;
+}
+inline Halves encode_float16(Floats x) {
+  Halves out{};
+  for (int lane = 0; lane < kLanes; ++lane) out[lane] = to_float16(x[lane]);
+  return out;
+}
+#endif
+
+SPECOPS_FORCE_INLINE float lane_max(Floats x) {
+  float best = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) best = greater(best, x[lane]);
+  return best;
+}
+
+// True in the lanes whose bit is set.
+SPECOPS_FORCE_INLINE Ints lanes_of(uint32_t bits) { return (((Words{} + 1) << lane_indices()) & bits) != 0; }
+
+template <class Visit>
+SPECOPS_FORCE_INLINE void for_each_bit(uint32_t bits, Visit visit) {
+  for (; bits; bits &= bits - 1) visit(__builtin_ctz(bits));
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x <= 0, within 2e-7 of itself. Exactly 1 at 0 and exactly 0 from -127 down; NaN stays NaN.
+SPECOPS_FORCE_INLINE Floats vexp2(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) plus the exponent's bias in the low bits
+  x = vmax(splat(-127), x);
+  const Floats rounded = x + kRounder;
+  const Floats f = x - (rounded - kRounder);
+  const Floats power = 1.0f + f * (0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151277f + f * 0.00132647273f))));
+  return power * Floats(Words(rounded) << 23);
+}
+
+SPECOPS_FORCE_INLINE Floats vtanh(Floats x) {
+  const Words sign = Words(x) & 0x80000000u;
+  const Floats size = Floats(Words(x) ^ sign), square = x * x;
+  const Floats decay = vexp2(size * (-2 * kLog2E));
+  // The quotient cancels near 0, where the series is exact to float32.
+  const Floats series = size + size * square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315)));
+  return Floats(Words(size < 0.15f ? series : (1.0f - decay) / (1.0f + decay)) | sign);
+}
+
+// Brings the cache lines of a range into the second-level cache. The range need not be valid memory.
+SPECOPS_FORCE_INLINE void prefetch(const void* start, int64_t offset, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + offset + at), 0, 2);
+  }
+}
+
+}  // namespace specops::SPECOPS_ISA

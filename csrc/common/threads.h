@@ -1,0 +1,61 @@
+// Threads and scratch memory for the CPU kernels. The threads are torch's own, so torch.set_num_threads applies.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <new>
+
+namespace specops {
+
+int thread_count();
+
+// Calls `work(context)` on up to `threads` threads at once, and rethrows what any of them throws.
+void run_on_threads(int threads, void (*work)(void*), void* context);
+
+// Hands out the indices below `count` to whichever thread is free, as tasks differ in cost.
+class TaskQueue {
+ public:
+  explicit TaskQueue(int64_t count) : count_(count) {}
+  bool take(int64_t& task) { return (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_; }
+
+ private:
+  const int64_t count_;
+  std::atomic<int64_t> next_{0};
+};
+
+// Calls `worker(queue)` once a thread, so that it can set up its scratch before it takes tasks.
+template <class Worker>
+void share_tasks(int64_t count, bool worth_threads, Worker worker) {
+  TaskQueue queue(count);
+  const int threads = worth_threads && count > 1 ? thread_count() : 1;
+  if (threads == 1) return worker(queue);
+  auto work = [&] { worker(queue); };
+  run_on_threads(count < threads ? int(count) : threads, [](void* f) { (*static_cast<decltype(work)*>(f))(); }, &work);
+}
+
+template <class Body>
+void for_each_task(int64_t count, bool worth_threads, Body body) {
+  share_tasks(count, worth_threads, [&](TaskQueue& queue) {
+    for (int64_t task; queue.take(task);) body(task);
+  });
+}
+
+// Moving fewer bytes than this is over before a second thread has started.
+constexpr int64_t kBytesWorthThreads = 1 << 17;
+
+// Uninitialised floats that start on a cache line.
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : data_(static_cast<float*>(::operator new(count * sizeof(float), kAlignment))) {}
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() { ::operator delete(data_, kAlignment); }
+  operator float*() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  float* data_;
+};
+
+}  // namespace specops

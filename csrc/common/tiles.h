@@ -1,0 +1,161 @@
+// The two register tiles that every matrix product on the CPU is made of.
+#pragma once
+
+#include "common/convert.h"
+
+namespace specops::SPECOPS_ISA {
+
+// Calls `body` with `count`, from 1 to kMost, as a compile-time constant.
+template <int kMost, class Body>
+SPECOPS_FORCE_INLINE void with_count(int count, Body body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>());
+}
+
+// Outer products: c[i, :] += a[i, k] * b[k, :] over k, broadcasting `a`. No lane is summed, so it reaches the peak rate,
+// but the rows of `b` and `c` must fill whole vectors.
+constexpr int kOuterRows = 6;
+constexpr int kOuterVectors = kRegisters == 32 ? 4 : 2;
+constexpr int kOuterWidth = kOuterVectors * kLanes;
+
+struct OuterProduct {
+  const float* a;
+  int64_t a_row, a_step;  // strides along i and k
+  const float* b;
+  int64_t b_step;
+  float* c;
+  int64_t c_row;
+  int64_t depth;
+  bool accumulate;
+};
+
+template <int kRows, int kVectors>
+__attribute__((noinline)) void outer_tile(const OuterProduct& p, const float* a, const float* b, float* c) {
+  Floats sums[kRows][kVectors];
+  const int64_t a_row = p.a_row, a_step = p.a_step, b_step = p.b_step, c_row = p.c_row;
+  SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) {
+      sums[i][j] = p.accumulate ? load(c + i * c_row + j * kLanes) : Floats{};
+    }
+  }
+  for (int64_t k = p.depth; k > 0; --k, a += a_step, b += b_step) {
+    Floats row[kVectors];
+    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) row[j] = load(b + j * kLanes);
+    SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Floats factor = splat(a[i * a_row]);
+      SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * row[j];
+    }
+  }
+  SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) store(c + i * c_row + j * kLanes, sums[i][j]);
+  }
+}
+
+// The product over `rows` rows and `width` columns, a multiple of kLanes. `between` runs before each tile: the place
+// to prefetch a little at a time.
+template <class Between>
+void outer_product(const OuterProduct& p, int rows, int width, Between between) {
+  for (int column = 0; column < width; column += kOuterWidth) {
+    for (int row = 0, count; row < rows; row += count) {
+      // Two tiles of 4 hide the multipliers' latency; one of 6 and one of 2 do not.
+      const int left = rows - row;
+      count = left <= kOuterRows ? left : left < 2 * kOuterRows ? (left + 1) / 2 : kOuterRows;
+      between();
+      with_count<kOuterRows>(count, [&](auto tile_rows) {
+        with_count<kOuterVectors>((width - column) / kLanes, [&](auto vectors) {
+          outer_tile<decltype(tile_rows)::value, decltype(vectors)::value>(p, p.a + row * p.a_row, p.b + column,
+                                                                           p.c + row * p.c_row + column);
+        });
+      });
+    }
+  }
+}
+
+// Dot products of a few float32 rows with a few stored rows, read in place. Lanes run along the depth, so one row is
+// as efficient as many.
+constexpr int kDotRows = kRegisters == 32 ? 8 : 6;
+constexpr int kDotStep = 2 * kLanes;  // values of a stored row that one turn of the loop reads
+
+// The stored rows that fit in the registers beside `rows` float32 rows.
+constexpr int dot_columns(int rows) { return lesser(4, (kRegisters - 1) / (rows + 1)); }
+
+// Lays out row `row` of `rows` for dot_tile: step by step, each step holding every row's two vectors. Against bfloat16
+// the even values come first, since a shift and a mask split a vector of pairs more cheaply than two widenings.
+inline void pack_dot_row(const float* x, int64_t depth, Dtype stored, int row, int rows, float* packed) {
+  for (int64_t k = 0; k < depth; k += kDotStep) {
+    float step[kDotStep] = {};
+    if (k + kDotStep <= depth) {
+      memcpy(step, x + k, sizeof step);
+    } else {
+      memcpy(step, x + k, (depth - k) * sizeof(float));
+    }
+    float* to = packed + k * rows + row * kDotStep;
+    if (stored == Dtype::bfloat16) {
+      for (int i = 0; i < kLanes; ++i) to[i] = step[2 * i], to[kLanes + i] = step[2 * i + 1];
+    } else {
+      memcpy(to, step, sizeof step);
+    }
+  }
+}
+
+template <Dtype kType, int kRows, int kColumns>
+SPECOPS_FORCE_INLINE void dot_step(const float* x, const char* const (&stored)[kColumns], int64_t k,
+                                   Floats (&sums)[kRows][kColumns]) {
+  SPECOPS_UNROLL for (int half = 0; half < 2; ++half) {
+    Floats values[kColumns];
+    SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
+      if constexpr (kType == Dtype::bfloat16) {
+        const Words pairs = load<Words>(stored[j] + 2 * k);
+        values[j] = Floats(half ? pairs & 0xffff0000u : pairs << 16);
+      } else {
+        values[j] = load_floats<kType>(stored[j], k + half * kLanes);
+      }
+    }
+    SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+      Floats row = load(x + i * kDotStep + half * kLanes);
+#if defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
+      asm("" : "+v"(row));  // one load into a register, not one folded into each multiply
+#endif
+      SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) sums[i][j] += row * values[j];
+    }
+    asm volatile("" ::: "memory");  // reload the pairs: keeping them would spill the sums
+  }
+}
+
+// out[i * out_row + j * out_column] = packed row i . stored[j]. The sum's order does not depend on the tile's shape.
+// With `ahead` other than 0, each stored row is prefetched that many bytes past where it is being read.
+template <Dtype kType, int kRows, int kColumns>
+__attribute__((noinline)) void dot_tile(const float* packed, const char* const* rows, int64_t depth, int64_t ahead,
+                                        float* out, int64_t out_row, int64_t out_column) {
+  constexpr int kStepBytes = kDotStep * float_bytes(kType);
+  Floats sums[kRows][kColumns];
+  const char* stored[kColumns];
+  SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
+    stored[j] = rows[j];
+    SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] = Floats{};
+  }
+  int64_t k = 0;
+  for (; k + kDotStep <= depth; k += kDotStep, packed += kRows * kDotStep) {
+    if (ahead) {
+      SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) prefetch(stored[j], k * float_bytes(kType) + ahead, kStepBytes);
+    }
+    dot_step<kType>(packed, stored, k, sums);
+  }
+  if (k < depth) {
+    char tails[kColumns][kStepBytes] = {};
+    SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
+      for (int64_t at = 0; at < (depth - k) * float_bytes(kType); ++at) {
+        tails[j][at] = stored[j][k * float_bytes(kType) + at];
+      }
+      stored[j] = tails[j];
+    }
+    dot_step<kType>(packed, stored, 0, sums);
+  }
+  SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+    SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) out[i * out_row + j * out_column] = lane_sum(sums[i][j]);
+  }
+}
+
+}  // namespace specops::SPECOPS_ISA

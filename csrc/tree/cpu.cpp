@@ -1,0 +1,47 @@
+#include "common/simd.h"
+#include "common/threads.h"
+#include "tree/tree.h"
+
+namespace specops::SPECOPS_ISA {
+namespace {
+
+// Parents come first, so a row is its parent's row and one more bit.
+void fill_request(const TreeMask& args, Span span) {
+  const int words = args.words;
+  uint32_t* masks = args.mask + span.begin * words;
+  int32_t* depths = args.depth + span.begin;
+  for (int64_t node = 0; node < span.count; ++node) {
+    uint32_t* mask = masks + node * words;
+    const int64_t parent = args.parents(span.begin + node);
+    const bool valid = node < args.max_nodes && parent >= -1 && parent < node && (parent < 0 || depths[parent] >= 0);
+    const bool inherits = valid && parent >= 0;
+    int word = 0;
+    for (; word + kLanes <= words; word += kLanes) {
+      store(mask + word, inherits ? load<Words>(masks + parent * words + word) : Words{});
+    }
+    for (; word < words; ++word) mask[word] = inherits ? masks[parent * words + word] : 0;
+    if (valid) mask[node >> 5] |= 1u << (node & 31);
+    depths[node] = inherits ? depths[parent] + 1 : valid ? 0 : -1;
+  }
+}
+
+void tree_mask(const TreeMask& args) {
+  const Batch& batch = args.batch;
+  bool ordered = batch.requests > 0;
+  for (int64_t request = 0; request < batch.requests; ++request) ordered &= batch.span(request).valid;
+  if (ordered) {
+    const bool large = batch.rows * (args.words + 8) * 4 > kBytesWorthThreads;
+    for_each_task(batch.requests, large, [&](int64_t request) { fill_request(args, batch.span(request)); });
+  }
+  // The padding; or, when requests may overlap or leave gaps, every row by itself.
+  for (int64_t row = ordered ? batch.cu_nodes(batch.requests) : 0; row < batch.rows; ++row) climb_row(args, row);
+}
+
+}  // namespace
+}  // namespace specops::SPECOPS_ISA
+
+template <specops::Isa>
+void specops::tree_mask_cpu(const TreeMask& args) {
+  SPECOPS_ISA::tree_mask(args);
+}
+template void specops::tree_mask_cpu<specops::Isa::SPECOPS_ISA>(const TreeMask&);

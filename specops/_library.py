@@ -1,0 +1,37 @@
+"""Loads the op library, and reaches the few plain C functions in it."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import torch
+
+# The tests put a sanitized build in its place.
+PATH = Path(os.environ.get("_SPECOPS_LIBRARY") or Path(__file__).with_name("_ops.so"))
+if not PATH.exists():
+    raise ImportError(f"specops is not built: {PATH} is missing. Run `make build`, or `pip install --no-build-isolation .`")
+torch.ops.load_library(str(PATH))
+
+native = ctypes.CDLL(str(PATH))
+native.specops_active_isa.restype = ctypes.c_char_p
+native.specops_force_isa.restype = ctypes.c_bool
+native.specops_has_cuda.restype = ctypes.c_bool
+
+ops = torch.ops.specops
+
+
+def active_isa() -> str:
+    """The instruction set that the CPU kernels are using."""
+    name: bytes | None = native.specops_active_isa()
+    if name is None:
+        raise ValueError(f"SPECOPS_ISA={os.environ.get('SPECOPS_ISA')} is not an instruction set that this CPU has")
+    return name.decode()
+
+
+def force_isa(name: str) -> bool:
+    """Switches the CPU kernels to `name`, or to the best for "". False if this CPU lacks it."""
+    return bool(native.specops_force_isa(name.encode()))
+
+
+def has_cuda() -> bool:
+    return bool(native.specops_has_cuda())

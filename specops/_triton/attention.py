@@ -1,0 +1,146 @@
+"""Chooses tree_attention's tiles and splits from the shapes alone, and launches it. Arguments arrive checked."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specops._triton import attention_kernels as kernels
+
+MAX_POSITIONS = 2**30  # as in csrc/common/batch_checks.cpp
+MAX_SPLITS = 64
+LEAST_SPLIT = 128  # keys
+PROGRAMS_PER_SM = 2
+
+_DOT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+@dataclass(frozen=True)
+class Chip:
+    arch: int
+    multiprocessors: int
+    interpreted: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+@functools.cache
+def find_chip(device: torch.device) -> Chip:
+    if device.type != "cuda":  # only under Triton's interpreter, which misreads float8
+        return Chip(arch=80, multiprocessors=8, interpreted=True)
+    properties = torch.cuda.get_device_properties(device)
+    if properties.major < 8:
+        raise RuntimeError(f"specops.tree_attention: needs a GPU of sm_80 or later, got {properties.name}")
+    return Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def _tiles(pairs: int, width: int, exact: bool) -> dict[str, int]:
+    """Tile sizes that spill no register and fit in 99 KB of shared memory, for heads `width` values wide."""
+    if exact:  # float32 operands: three tensor-core products each
+        most_rows, keys = (32, 32) if width <= 64 else (16, 16)
+    else:
+        most_rows, keys = (128, 64) if width <= 128 else (64, 32) if width <= 256 else (16, 32)
+    rows = min(max(_power_of_two(pairs), 16), most_rows)
+    warps = 8 if rows * width > 64 * 128 or width > (128 if exact else 256) else 4
+    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": 1 if exact and width > 256 else 3}
+
+
+def _stride(tensor: Tensor | None, dim: int = 0) -> int:
+    return 0 if tensor is None or tensor.numel() == 1 else tensor.stride(dim)
+
+
+def plan(
+    chip: Chip,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    prefix_lens: Tensor,
+    cu_nodes: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    window: int = 0,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor, list[Launch]]:
+    """The results, still empty, and the launches that fill them."""
+    rows, heads, key_dim = q.shape
+    pages, page_size, kv_heads, value_dim = v_cache.shape
+    requests, group = len(prefix_lens), heads // kv_heads
+    out, lse = q.new_empty(rows, heads, value_dim), q.new_empty(rows, heads, dtype=torch.float32)
+    if rows == 0:
+        return out, lse, []
+
+    # float8 widens exactly to either 16-bit type; any other mixture meets in float32.
+    exact = q.dtype == torch.float32 or not {k_cache.dtype, v_cache.dtype} <= {q.dtype, torch.float8_e4m3fn}
+    dot = tl.float32 if exact or (chip.interpreted and q.dtype == torch.bfloat16) else _DOT_TYPES[q.dtype]
+    # A head is cut into two powers of two, so that 576 costs 512 + 64 and not 1,024.
+    key_main = max(_power_of_two(key_dim + 1) // 2, 16)
+    key_rest = max(_power_of_two(key_dim - key_main), 16) if key_dim > key_main else 0
+    block_v = max(_power_of_two(value_dim), 16)
+    same_memory = (k_cache.data_ptr(), k_cache.stride(), k_cache.dtype) == (v_cache.data_ptr(), v_cache.stride(), v_cache.dtype)
+    if chip.arch < 89:
+        k_cache, v_cache = (c.view(torch.uint8) if c.dtype == torch.float8_e4m3fn else c for c in (k_cache, v_cache))
+
+    tiles = _tiles(triton.cdiv(rows, max(requests, 1)) * group, max(key_main + key_rest, block_v), exact)
+    capacity = min(block_table.shape[1] * page_size, MAX_POSITIONS) if pages else 0
+    busy = max(triton.cdiv(rows * group, tiles["BLOCK_M"]), min(requests, rows)) * kv_heads
+    longest = min(capacity, window + rows) if window else capacity
+    splits = max(1, min(PROGRAMS_PER_SM * chip.multiprocessors // busy, longest // LEAST_SPLIT, MAX_SPLITS))
+    parts, part_lse = out, lse
+    if splits > 1:
+        parts, part_lse = lse.new_empty(splits, *out.shape), lse.new_empty(splits, *lse.shape)
+
+    attend = Launch(
+        kernels.attend,
+        (rows * group // tiles["BLOCK_M"] + requests + 1, kv_heads, splits),
+        (
+            q, k_cache, v_cache, block_table, prefix_lens, cu_nodes, mask, sinks, k_scale, v_scale, parts, part_lse,
+            *q.stride()[:2], *k_cache.stride()[:3], *v_cache.stride()[:3], *block_table.stride(),
+            prefix_lens.stride(0), cu_nodes.stride(0), *((0, 0) if mask is None else mask.stride()),
+            _stride(sinks), _stride(k_scale), _stride(v_scale),
+            rows, requests, pages, page_size, capacity, 0 if mask is None else mask.shape[1],
+            min(window, MAX_POSITIONS), float(key_dim**-0.5 if scale is None else scale), float(softcap),
+        ),
+        {
+            "KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size if page_size.bit_count() == 1 else 0,
+            "KEY_DIM": key_dim, "KEY_MAIN": key_main, "KEY_REST": key_rest, "VALUE_DIM": value_dim, "BLOCK_V": block_v,
+            "LEAST_SPLIT": LEAST_SPLIT, "V_IS_K": same_memory and value_dim <= key_dim and block_v == key_main,
+            "HAS_WINDOW": window > 0, "HAS_SOFTCAP": softcap > 0, "DOT": dot, **tiles,
+        },
+    )  # fmt: skip
+    if splits == 1:
+        return out, lse, [attend]
+    merge_width = min(block_v, 128)
+    merge = Launch(
+        kernels.merge,
+        (rows * heads, triton.cdiv(value_dim, merge_width)),
+        (parts, part_lse, out, lse, splits),
+        {"VALUE_DIM": value_dim, "BLOCK_V": merge_width, "MAX_SPLITS": 8 if splits <= 8 else MAX_SPLITS},
+    )
+    return out, lse, [attend, merge]
+
+
+def launch(q: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    out, lse, launches = plan(find_chip(q.device), q, *args, **kwargs)
+    with torch.cuda.device(q.device if q.is_cuda else -1):
+        for step in launches:
+            step.kernel[step.grid](*step.args, **step.options)
+    return out, lse

@@ -1,0 +1,263 @@
+"""Paged tree attention in Triton. Scores are kept in base 2 until they are stored."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-3.0e38)  # not -inf, so that a row that has seen nothing yet subtracts a number
+
+
+@triton.jit
+def _popcount(bits):
+    bits = bits - ((bits >> 1) & 0x55555555)
+    bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
+    return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _tanh(x):
+    size, square = tl.abs(x), x * x
+    decay = tl.exp2(size * (-2 * LOG2_E))
+    # The quotient cancels near 0, where the series is exact to float32.
+    series = size + size * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    result = tl.where(size < 0.15, series, (1 - decay) / (1 + decay))
+    return tl.where(x < 0, -result, result)
+
+
+@triton.jit
+def _load_heads(rows, live, FIRST: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, DOT: tl.constexpr):
+    """Columns FIRST to FIRST + WIDTH of the heads at `rows`; zeros past DIM, and where a `live` that is given is off."""
+    columns = FIRST + tl.arange(0, WIDTH)[None, :]
+    pointers = rows[:, None] + columns
+    if live is None and FIRST + WIDTH <= DIM:
+        values = tl.load(pointers)
+    elif live is None:
+        values = tl.load(pointers, mask=columns < DIM, other=0.0)
+    else:
+        values = tl.load(pointers, mask=live[:, None] & (columns < DIM), other=0.0)
+    if values.dtype == tl.uint8:
+        # float8 on a chip without it. Shifted into a float16, a code is off only by the two formats' biases.
+        code = values.to(tl.uint16)
+        bits = tl.where((code & 0x7F) == 0x7F, 0x7E00, ((code & 0x80) << 8) | ((code & 0x7F) << 7))
+        values = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    return values.to(DOT)
+
+
+@triton.jit
+def _find_request(cu_nodes, cu_stride, requests, rows, tile, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Request b's tiles start at cu_nodes[b] * GROUP // BLOCK_M + b. The padding is one more request, the last."""
+    low, high = requests * 0, requests
+    while low < high:
+        middle = (low + high + 1) // 2
+        reached = tl.load(cu_nodes + middle.to(tl.int64) * cu_stride).to(tl.int64) * GROUP // BLOCK_M + middle <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle - 1)
+    request = low.to(tl.int64)
+    begin = tl.load(cu_nodes + request * cu_stride).to(tl.int64)
+    end = tl.load(cu_nodes + (request + 1) * cu_stride, mask=request < requests, other=rows).to(tl.int64)
+    begin = tl.minimum(tl.maximum(begin, 0), rows)
+    end = tl.minimum(tl.maximum(end, begin), rows)
+    return request, begin, end - begin, tile - (begin * GROUP // BLOCK_M + request)
+
+
+@triton.jit
+def _masked_reach(mask_rows, word_stride, words, live, prefix, window, HAS_WINDOW: tl.constexpr):
+    """Each row's first position, and the end of the last mask word that any row uses."""
+    first = tl.zeros(live.shape, tl.int32)
+    used = tl.zeros(live.shape, tl.int32)
+    room = first + window
+    index = words - 1
+    while index >= 0:
+        bits = tl.load(mask_rows + index.to(tl.int64) * word_stride, mask=live, other=0).to(tl.uint32, bitcast=True)
+        used = tl.maximum(used, tl.where(bits != 0, index + 1, 0))
+        if HAS_WINDOW:
+            bit = tl.zeros(live.shape, tl.int32)  # the highest that has `room` set bits at or above it
+            for power in tl.static_range(4, -1, -1):
+                higher = bit + (1 << power)
+                bit = tl.where(_popcount(bits >> higher.to(tl.uint32)) >= room, higher, bit)
+            count = _popcount(bits)
+            first = tl.where((room > 0) & (count >= room), prefix + index * 32 + bit, first)
+            room -= count
+        index -= 1
+    if HAS_WINDOW:
+        first = tl.where(room > 0, tl.maximum(prefix - room, 0), first)
+    return first, prefix + tl.max(used) * 32
+
+
+@triton.jit
+def _attend_tile(
+    total, top, weight_sum, q_main, q_rest, positions, in_table, sees,
+    table_row, table_stride, pages, page_size, k_head, k_page_stride, k_slot_stride, v_head, v_page_stride,
+    v_slot_stride, score_scale, softcap,
+    KEY_DIM: tl.constexpr, KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_V: tl.constexpr, V_IS_K: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
+):  # fmt: skip
+    """One step of the online softmax. `in_table` and `sees` are None for a tile that every row sees whole."""
+    entries = table_row + (positions // page_size).to(tl.int64) * table_stride
+    if sees is None:
+        page = tl.load(entries)
+        needed = None
+    else:
+        page = tl.load(entries, mask=in_table, other=0)
+        needed = tl.max(sees.to(tl.int32), 0) > 0  # the other slots may hold NaN
+    page = tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64)
+    slot = (positions % page_size).to(tl.int64)
+
+    k_rows = k_head + page * k_page_stride + slot * k_slot_stride
+    keys = _load_heads(k_rows, needed if V_IS_K else in_table, 0, KEY_MAIN, KEY_DIM, DOT)
+    scores = tl.dot(q_main, tl.trans(keys), input_precision="tf32x3")
+    if KEY_REST > 0:
+        rest = _load_heads(k_rows, in_table, KEY_MAIN, KEY_REST, KEY_DIM, DOT)
+        scores = tl.dot(q_rest, tl.trans(rest), scores, input_precision="tf32x3")
+    scores *= score_scale
+    if HAS_SOFTCAP:
+        scores = _tanh(scores) * (softcap * LOG2_E)
+    if sees is not None:
+        scores = tl.where(sees, scores, float("-inf"))
+
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_top[:, None])
+    fade = tl.exp2(top - new_top)
+    if V_IS_K:
+        values = keys
+    else:
+        values = _load_heads(v_head + page * v_page_stride + slot * v_slot_stride, needed, 0, BLOCK_V, VALUE_DIM, DOT)
+    total = tl.dot(weights.to(DOT), values, total * fade[:, None], input_precision="tf32x3")
+    return total, new_top, weight_sum * fade + tl.sum(weights, 1)
+
+
+# Sizes that change from step to step must not cause a new compilation.
+@triton.jit(
+    do_not_specialize=["rows", "requests", "pages", "capacity", "words", "window", "table_row_stride", "mask_row_stride"],
+    do_not_specialize_on_alignment=["block_table", "prefix_lens", "cu_nodes", "mask", "sinks", "k_scale", "v_scale"],
+)
+def attend(
+    q, k_cache, v_cache, block_table, prefix_lens, cu_nodes, mask, sinks, k_scale, v_scale, out, lse,
+    q_row_stride, q_head_stride, k_page_stride, k_slot_stride, k_head_stride, v_page_stride, v_slot_stride,
+    v_head_stride, table_row_stride, table_stride, prefix_stride, cu_stride, mask_row_stride, word_stride,
+    sink_stride, k_scale_stride, v_scale_stride,
+    rows, requests, pages, any_page_size, capacity, words, window, scale, softcap,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, KEY_DIM: tl.constexpr,
+    KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LEAST_SPLIT: tl.constexpr, V_IS_K: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
+):  # fmt: skip
+    """Grid: tiles of (node, query head of the group) pairs, KV heads, splits of the keys.
+
+    `out` is `[splits, T, Hq, Dv]` and `lse` `[splits, T, Hq]`; each split is normalised by itself.
+    """
+    head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    request, begin, count, tile = _find_request(cu_nodes, cu_stride, requests, rows, tl.program_id(0), GROUP, BLOCK_M)
+    if (tile < 0) | (tile * BLOCK_M >= count * GROUP):
+        return
+    pairs = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    live = pairs < count * GROUP
+    nodes = tl.minimum(pairs // GROUP, count - 1)  # spare rows repeat the last node
+    q_heads = head * GROUP + pairs % GROUP
+    results = (split.to(tl.int64) * rows + begin + nodes) * (KV_HEADS * GROUP) + q_heads
+    columns = tl.arange(0, BLOCK_V)[None, :]
+
+    prefix = tl.load(prefix_lens + request * prefix_stride, mask=request < requests, other=-1)
+    is_padding = prefix < 0
+    prefix = tl.minimum(tl.maximum(prefix, 0), capacity).to(tl.int32)
+
+    # A row sees nothing before `first`; every row sees all from `shared_first` to `shared_end`.
+    if mask is None:
+        ends = tl.minimum(prefix + nodes + 1, capacity).to(tl.int32)
+        first = tl.maximum(ends - window, 0) if HAS_WINDOW else tl.zeros_like(ends)
+        shared_end, end = tl.min(ends), tl.max(ends)
+    else:
+        mask_rows = mask + (begin + nodes) * mask_row_stride
+        first, end = _masked_reach(mask_rows, word_stride, words, nodes >= 0, prefix, window, HAS_WINDOW)
+        shared_end, end = prefix, tl.minimum(end, capacity)
+    start, shared_first = tl.min(first), tl.max(first)
+    end = tl.where(is_padding, start, tl.maximum(end, start))
+
+    length = tl.cdiv(tl.maximum(tl.cdiv(end - start, tl.num_programs(2)), LEAST_SPLIT), BLOCK_N) * BLOCK_N
+    start += split * length
+    end = tl.minimum(end, start + length)
+    if (split > 0) & (start >= end):
+        tl.store(lse + results, float("-inf"), mask=live)
+        return
+    tiles = tl.cdiv(end - start, BLOCK_N)
+    leading = tl.minimum(tl.cdiv(tl.maximum(shared_first - start, 0), BLOCK_N), tiles)
+    shared = tl.maximum(tl.maximum(tl.minimum(shared_end, end) - start, 0) // BLOCK_N - leading, 0)
+
+    q_rows = q + (begin + nodes) * q_row_stride + q_heads * q_head_stride
+    q_main = _load_heads(q_rows, live & (end > start), 0, KEY_MAIN, KEY_DIM, DOT)
+    q_rest = _load_heads(q_rows, live & (end > start), KEY_MAIN, KEY_REST, KEY_DIM, DOT) if KEY_REST > 0 else None
+    score_scale = scale / softcap if HAS_SOFTCAP else scale * LOG2_E
+    if k_scale is not None:
+        score_scale *= tl.load(k_scale + head * k_scale_stride).to(tl.float32)
+    page_size = PAGE_SIZE if PAGE_SIZE > 0 else any_page_size
+    table_row = block_table + request * table_row_stride
+    k_head, v_head = k_cache + head * k_head_stride, v_cache + head * v_head_stride
+
+    total = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+    top = tl.full((BLOCK_M,), LOWEST, tl.float32)
+    weight_sum = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + q_heads * sink_stride).to(tl.float32) * LOG2_E
+        sink = tl.where(split == 0, sink, float("-inf"))
+        top = tl.maximum(top, sink)
+        weight_sum = tl.exp2(sink - top)
+
+    for index in range(leading, leading + shared):
+        total, top, weight_sum = _attend_tile(
+            total, top, weight_sum, q_main, q_rest, start + index * BLOCK_N + tl.arange(0, BLOCK_N), None, None,
+            table_row, table_stride, pages, page_size, k_head, k_page_stride, k_slot_stride, v_head, v_page_stride,
+            v_slot_stride, score_scale, softcap,
+            KEY_DIM, KEY_MAIN, KEY_REST, VALUE_DIM, BLOCK_V, V_IS_K, HAS_SOFTCAP, DOT,
+        )  # fmt: skip
+
+    # The few tiles at the window's edge and over the tree.
+    for index in tl.range(0, tiles - shared, num_stages=1):
+        positions = start + tl.where(index < leading, index, index + shared) * BLOCK_N + tl.arange(0, BLOCK_N)
+        in_table = positions < end
+        sees = in_table[None, :] & (positions[None, :] >= first[:, None])
+        if mask is None:
+            sees &= positions[None, :] < ends[:, None]
+        else:
+            # BLOCK_N nodes lie in a few words: load those for each row, not a word for each score.
+            node = positions - prefix
+            first_word = tl.maximum(tl.min(node), 0) // 32
+            bits = tl.full((BLOCK_M, BLOCK_N), -1, tl.int32)
+            for step in tl.static_range((BLOCK_N + 31) // 32 + 1):
+                word = first_word + step
+                loaded = tl.load(mask_rows + word.to(tl.int64) * word_stride, mask=live & (word < words), other=0)
+                bits = tl.where((node >> 5)[None, :] == word, loaded[:, None], bits)
+            sees &= ((bits >> (node & 31)[None, :]) & 1) != 0
+        total, top, weight_sum = _attend_tile(
+            total, top, weight_sum, q_main, q_rest, positions, in_table, sees,
+            table_row, table_stride, pages, page_size, k_head, k_page_stride, k_slot_stride, v_head, v_page_stride,
+            v_slot_stride, score_scale, softcap,
+            KEY_DIM, KEY_MAIN, KEY_REST, VALUE_DIM, BLOCK_V, V_IS_K, HAS_SOFTCAP, DOT,
+        )  # fmt: skip
+
+    is_empty = weight_sum == 0
+    weight_sum = tl.where(is_empty, 1.0, weight_sum)
+    factor = 1 / weight_sum
+    if v_scale is not None:
+        factor *= tl.load(v_scale + head * v_scale_stride).to(tl.float32)
+    total = tl.where((is_empty | is_padding)[:, None], 0.0, total * factor[:, None])
+    log_sum = tl.where(is_empty, float("-inf"), (top + tl.log2(weight_sum)) / LOG2_E)
+    tl.store(out + results[:, None] * VALUE_DIM + columns, total, mask=live[:, None] & (columns < VALUE_DIM))
+    tl.store(lse + results, tl.where(is_padding, 0.0, log_sum), mask=live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge(parts, part_lse, out, lse, splits, VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr, MAX_SPLITS: tl.constexpr):
+    """Joins the splits of one (row, head). A split whose lse is -inf stored no values."""
+    result, results = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    columns = tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
+    indices = tl.arange(0, MAX_SPLITS)
+    at = indices.to(tl.int64) * results + result
+    log_sums = tl.load(part_lse + at, mask=indices < splits, other=float("-inf"))
+    stored = (log_sums != float("-inf"))[:, None] & (columns < VALUE_DIM)[None, :]
+    values = tl.load(parts + at[:, None] * VALUE_DIM + columns[None, :], mask=stored, other=0.0)
+    top = tl.maximum(tl.max(log_sums), LOWEST)
+    weights = tl.exp(log_sums - top)
+    weight_sum = tl.sum(weights)
+    divisor = tl.where(weight_sum == 0, 1.0, weight_sum)
+    tl.store(out + result * VALUE_DIM + columns, tl.sum(values * weights[:, None], 0) / divisor, columns < VALUE_DIM)
+    tl.store(lse + result, tl.where(weight_sum == 0, float("-inf"), top + tl.log(divisor)), tl.program_id(1) == 0)

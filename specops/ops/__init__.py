@@ -1,0 +1,1 @@
+"""One module a family: the typed function, its documentation and its fake kernel."""

@@ -1,0 +1,62 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specops._library import ops
+
+
+def tree_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    prefix_lens: Tensor,
+    cu_nodes: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    window: int = 0,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Paged attention in which a row sees its request's prefix, and position `prefix + j` for each bit `j` of its mask.
+
+    Args:
+        q: `[T, Hq, D]`, `D` up to 576. Query head `h` reads KV head `h // (Hq / Hkv)`.
+        k_cache, v_cache: `[pages, page_size, Hkv, D]` and `[pages, page_size, Hkv, Dv]`, `Dv` up to 512.
+        block_table: `[B, max_pages]`.
+        prefix_lens: `[B]`. A request where it is negative gives zeros.
+        cu_nodes: `[B + 1]`.
+        mask: int32 `[T, words]`, any bit pattern. None is a causal chain of any length, as in a prefill.
+        scale: multiplies the scores; `D ** -0.5` by default.
+        window: if above 0, a row keeps only the last `window` of the keys that it would see.
+        softcap: if above 0, a scaled score `s` becomes `softcap * tanh(s / softcap)`.
+        sinks: `[Hq]`, one more logit in each head's denominator.
+        k_scale, v_scale: one value, or `[Hkv]`. A cached value is what is stored times its scale.
+
+    Returns:
+        `out`, `[T, Hq, Dv]` in `q`'s type, and `lse`, float32 `[T, Hq]`: the natural log of the denominator.
+    """
+    return ops.tree_attention.default(
+        q, k_cache, v_cache, block_table, prefix_lens, cu_nodes, mask,
+        scale=scale, window=window, softcap=softcap, sinks=sinks, k_scale=k_scale, v_scale=v_scale,
+    )  # fmt: skip
+
+
+@torch.library.register_fake("specops::tree_attention")
+def _tree_attention_fake(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty((*q.shape[:2], v_cache.shape[3])), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+def tree_attention_in_triton(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    ops._check_tree_attention.default(*args, **kwargs)
+    from specops._triton.attention import launch
+
+    return launch(*args, **kwargs)
+
+
+_cuda_kernels = torch.library.Library("specops", "IMPL", "CUDA")
+_cuda_kernels.impl("tree_attention", tree_attention_in_triton)

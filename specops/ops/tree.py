@@ -1,0 +1,26 @@
+import torch
+from torch import Tensor
+
+from specops._library import ops
+
+
+def tree_mask(parents: Tensor, cu_nodes: Tensor, max_nodes: int) -> tuple[Tensor, Tensor]:
+    """Each node's ancestors as bits, and its depth.
+
+    Args:
+        parents: `[T]`. Request-local, each below its own node's index; -1 hangs a node on the prefix.
+        cu_nodes: `[B + 1]`. Request `b` owns rows `cu_nodes[b] : cu_nodes[b + 1]`.
+        max_nodes: the most nodes in a request, up to 4,096.
+
+    Returns:
+        `mask`, int32 `[T, ceil(max_nodes / 32)]`: bit `j % 32` of word `j // 32` says that node `j` is this node or
+        an ancestor. `depth`, int32 `[T]`: 0 on the prefix; -1, with an empty mask, at or under an invalid node.
+    """
+    return ops.tree_mask.default(parents, cu_nodes, max_nodes)
+
+
+@torch.library.register_fake("specops::tree_mask")
+def _tree_mask_fake(parents: Tensor, cu_nodes: Tensor, max_nodes: int) -> tuple[Tensor, Tensor]:
+    rows = parents.shape[0]
+    mask = parents.new_empty((rows, (max_nodes + 31) // 32), dtype=torch.int32)
+    return mask, parents.new_empty((rows,), dtype=torch.int32)

@@ -1,0 +1,9 @@
+"""Plain PyTorch twins of the ops, with the same arguments and checks. Written to be read, not to be fast."""
+
+from specops.reference.attention import tree_attention
+from specops.reference.kv_cache import kv_append, kv_compact
+from specops.reference.linear import linear
+from specops.reference.tree import tree_mask
+from specops.reference.verify import verify
+
+__all__ = ["kv_append", "kv_compact", "linear", "tree_attention", "tree_mask", "verify"]

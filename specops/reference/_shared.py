@@ -1,0 +1,56 @@
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
+
+from torch import Tensor
+
+from specops._library import ops
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+MAX_NODES = 4096
+
+
+def checked(twin: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Runs the argument checks of the op with the same name first."""
+    check = getattr(ops, f"_check_{twin.__name__}")
+
+    @functools.wraps(twin)
+    def checked_twin(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        check(*args, **kwargs)
+        return twin(*args, **kwargs)
+
+    return checked_twin
+
+
+def request_rows(cu_nodes: Tensor, rows: int) -> list[range | None]:
+    """Each request's rows, or None where its bounds are not in order inside the batch."""
+    bounds = cu_nodes.tolist()
+    return [
+        range(begin, end) if 0 <= begin <= end <= rows and (request > 0 or begin == 0) else None
+        for request, (begin, end) in enumerate(itertools.pairwise(bounds))
+    ]
+
+
+def live_requests(cu_nodes: Tensor, prefix_lens: Tensor, rows: int) -> Iterator[tuple[int, int, range]]:
+    """The index, prefix length and rows of each request that is not padding."""
+    for request, (prefix, span) in enumerate(zip(prefix_lens.tolist(), request_rows(cu_nodes, rows), strict=True)):
+        if prefix >= 0 and span:
+            yield request, prefix, span
+
+
+def slots(table_row: Tensor, positions: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
+    """The pages and offsets that index a cache at a request's positions."""
+    return table_row[positions // page_size].long(), positions % page_size
+
+
+def unpack_bits(words: Tensor) -> Tensor:
+    """int32 `[..., W]` to bool `[..., 32 * W]`, lowest bit first."""
+    return (words[..., None] >> words.new_tensor(range(32)) & 1).flatten(-2).bool()
+
+
+def per_head(scale: Tensor | None) -> Tensor | float:
+    """A scale that broadcasts over `[..., heads, dim]`."""
+    return 1.0 if scale is None else scale.float().reshape(-1, 1)

@@ -1,0 +1,52 @@
+import math
+
+import torch
+from torch import Tensor
+
+from specops.reference._shared import checked, live_requests, per_head, slots, unpack_bits
+
+
+@checked
+def tree_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    prefix_lens: Tensor,
+    cu_nodes: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    window: int = 0,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    total, heads, dim = q.shape
+    page_size, kv_heads = k_cache.shape[1:3]
+    out = q.new_zeros(total, heads, v_cache.shape[3])
+    lse = q.new_zeros(total, heads, dtype=torch.float32)
+    for request, prefix, rows in live_requests(cu_nodes, prefix_lens, total):
+        own, count = slice(rows.start, rows.stop), len(rows)
+        nodes = q.new_ones(count, count, dtype=torch.bool).tril() if mask is None else unpack_bits(mask[own])
+        sees = torch.cat([nodes.new_ones(count, prefix), nodes], dim=1)
+        if window:
+            sees &= sees.flip(1).cumsum(1).flip(1) <= window
+        # Slots that no row sees may hold anything, so they are not read.
+        positions = sees.any(0).nonzero()[:, 0]
+        where = slots(block_table[request], positions, page_size)
+        keys, values = k_cache[where].double() * per_head(k_scale), v_cache[where].double() * per_head(v_scale)
+
+        grouped = q[own].double().unflatten(1, (kv_heads, -1))
+        scores = torch.einsum("ngqd,kgd->ngqk", grouped, keys) * (dim**-0.5 if scale is None else scale)
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        scores = scores.masked_fill(~sees[:, None, None, positions], -math.inf)
+        log_sum = scores.logsumexp(-1)
+        if sinks is not None:
+            log_sum = torch.logaddexp(log_sum, sinks.double().reshape(kv_heads, -1))
+        weights = (scores - log_sum[..., None]).exp().masked_fill(scores == -math.inf, 0)
+        out[own] = torch.einsum("ngqk,kgd->ngqd", weights, values).flatten(1, 2)
+        lse[own] = log_sum.flatten(1, 2)
+    return out, lse

@@ -1,0 +1,35 @@
+import bisect
+
+import torch
+from torch import Tensor
+
+from specops.reference._shared import checked, request_rows
+
+
+@checked
+def tree_mask(parents: Tensor, cu_nodes: Tensor, max_nodes: int) -> tuple[Tensor, Tensor]:
+    rows, words = len(parents), -(-max_nodes // 32)
+    parent_of, ends, spans = parents.tolist(), cu_nodes.tolist()[1:], request_rows(cu_nodes, rows)
+    ancestors = torch.zeros(rows, words * 32, dtype=torch.bool)
+    depth = torch.zeros(rows, dtype=torch.int32)
+    for row in range(rows):
+        request = bisect.bisect_right(ends, row)
+        if request == len(spans):
+            continue
+        span = spans[request]
+        line = _line_to_prefix(parent_of, span, row - span.start) if span and row in span[:max_nodes] else []
+        ancestors[row, line] = True
+        depth[row] = len(line) - 1
+    mask = (ancestors.view(rows, words, 32).long() << torch.arange(32)).sum(-1).int()
+    return mask.to(parents.device), depth.to(parents.device)
+
+
+def _line_to_prefix(parent_of: list[int], span: range, node: int) -> list[int]:
+    """The node and its ancestors; nothing if one of them has an invalid parent."""
+    line = []
+    while node >= 0:
+        line.append(node)
+        node = parent_of[span[node]]
+        if not -1 <= node < line[-1]:
+            return []
+    return line
