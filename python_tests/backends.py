@@ -1,0 +1,121 @@
+"""The back ends that the shared suite runs on. Tests build CPU tensors and call `backend.<op>`."""
+
+import contextlib
+import ctypes
+import importlib.util
+import itertools
+import platform
+import zlib
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import specops
+from specops import _library
+from specops.ops.attention import tree_attention_in_triton
+
+SANITIZED = hasattr(_library.native, "shim_configure")
+ISAS = ["sse2", "avx2", "avx512"] if platform.machine() == "x86_64" else ["neon"]
+
+
+def names_for(op, large, native):
+    if SANITIZED:
+        # Two chip sizes, so that the same case runs with and without teams of blocks.
+        shims = [] if op in ("tree_attention", "linear") else ["shim", "shim-1sm"] if op == "verify" else ["shim"]
+        return [] if large else ISAS[-2:] + shims
+    names = list(ISAS)
+    if not large and not native:
+        names.append("reference")
+    if torch.cuda.is_available() and op != "linear":
+        names.append("cuda")
+    elif op == "tree_attention" and not large:
+        names.append("triton")
+    return names
+
+
+class Shim:
+    def configure(self, enabled=True, dry_run=False, multiprocessors=4, seed=0):
+        _library.native.shim_configure(enabled, dry_run, multiprocessors, seed)
+
+    def launches(self):
+        """(grid, threads) of each launch since `configure`."""
+        field = _library.native.shim_launch_field
+        field.restype = ctypes.c_int64
+        values = list(itertools.takewhile((-1).__ne__, (field(ctypes.c_size_t(i)) for i in itertools.count())))
+        return [(tuple(values[i : i + 3]), values[i + 3]) for i in range(0, len(values), 4)]
+
+    @contextlib.contextmanager
+    def forbidding(self, tensors):
+        """ASan ends the run if anything reads these contiguous tensors."""
+        ranges = [(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)) for tensor in tensors]
+        for forbidden in (True, False):
+            for start, size in ranges:
+                _library.native.shim_forbid(start, size, forbidden)
+            if forbidden:
+                yield
+
+
+def on_gpu(op, *args, **kwargs):
+    """Calls `op` on GPU copies that keep every view's strides and aliasing, then copies all storages back."""
+    storages = {}
+
+    def move(tensor):
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in storages:
+            storages[storage.data_ptr()] = storage, storage.cuda()
+        empty = torch.empty(0, dtype=tensor.dtype, device="cuda")
+        return empty.set_(storages[storage.data_ptr()][1], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    gpu_args, gpu_kwargs = tree_map_only(torch.Tensor, move, (args, kwargs))
+    try:
+        results = op(*gpu_args, **gpu_kwargs)
+    finally:
+        for storage, copy in storages.values():
+            storage.copy_(copy)
+    assert all(result is None or result.is_cuda for result in tree_leaves(results))
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
+
+
+class Backend:
+    def __init__(self, name, seed):
+        self.name = name
+        self.seeds = itertools.count(zlib.crc32(seed.encode()) >> 1)
+        self.is_gpu = name in ("cuda", "triton", "shim", "shim-1sm")
+        self.is_slow = name in ("reference", "triton", "shim", "shim-1sm")
+
+    def __getattr__(self, op):
+        function = getattr(specops.reference if self.name == "reference" else specops, op)
+        if self.name == "cuda":
+            return lambda *args, **kwargs: on_gpu(function, *args, **kwargs)
+        if self.name == "triton" and op == "tree_attention":
+            return self._interpret
+        if self.name.startswith("shim"):
+            return lambda *args, **kwargs: self._shimmed(function, *args, **kwargs)
+        return function
+
+    def _shimmed(self, function, *args, **kwargs):
+        Shim().configure(multiprocessors=1 if self.name == "shim-1sm" else 6, seed=next(self.seeds))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            Shim().configure(enabled=False)
+
+    @staticmethod
+    def _interpret(*args, **kwargs):
+        import numpy
+
+        with numpy.errstate(all="ignore"):
+            return tree_attention_in_triton(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def activated(name, seed):
+    if name in ISAS and not _library.force_isa(name):
+        pytest.skip(f"this CPU has no {name}")
+    if name == "triton" and importlib.util.find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+    try:
+        yield Backend(name, seed)
+    finally:
+        _library.force_isa("")

@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+from python_tests import backends
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", help="run only the shared suite, on these back ends: e.g. cuda, or avx2,triton")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: too slow for the interpreter, the shim and the reference")
+    config.addinivalue_line("markers", "family(op): the op under test, which decides the back ends")
+    config.addinivalue_line("markers", "native: does not apply to the reference")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    marks = {mark.name: mark for mark in metafunc.definition.iter_markers()}
+    names = backends.names_for(marks["family"].args[0], "large" in marks, "native" in marks)
+    metafunc.parametrize("backend", names or [pytest.param(None, id="none")], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("--backends")
+
+    def wanted(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "backend" in parameters:
+            return parameters["backend"] is not None and (not chosen or parameters["backend"] in chosen.split(","))
+        return not chosen and ("shim" in item.fixturenames) == backends.SANITIZED
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def backend(request):
+    with backends.activated(request.param, seed=request.node.nodeid) as active:
+        yield active
+
+
+@pytest.fixture
+def shim():
+    """The CUDA shim's controls. Tests that take it run only in the sanitized suite."""
+    yield backends.Shim()
+    backends.Shim().configure(enabled=False)

@@ -1,0 +1,108 @@
+// As much of CUDA as the kernels use, so that a C++ compiler can build the .cu files unchanged. runtime.cpp runs them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __host__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+// Aligned as on a GPU, so that UBSan reports a vector load that would fault there.
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+extern dim3 threadIdx, blockIdx, gridDim;
+
+// Only dynamic shared memory, reached through shared_memory<T>(): each block has its own, of the exact size, poisoned.
+extern uint4 (*shim_shared_memory)[];
+#define __shared__
+#define dynamic_shared_memory (*::shim_shared_memory)
+namespace specops {
+using ::shim_shared_memory;
+}
+
+namespace shim {
+// Waits for the whole warp, and returns what its 32 lanes gave.
+const uint64_t* exchange(unsigned mask, uint64_t value);
+}  // namespace shim
+
+void __syncthreads();
+void __nanosleep(unsigned);
+inline void __threadfence() {}
+inline int __ffs(unsigned x) { return __builtin_ffs(int(x)); }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+
+inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
+
+inline uint64_t __shfl_sync(unsigned mask, uint64_t value, int lane) { return shim::exchange(mask, value)[lane % 32]; }
+
+inline uint64_t __shfl_xor_sync(unsigned mask, uint64_t value, int bits) {
+  return __shfl_sync(mask, value, (threadIdx.x % 32) ^ bits);
+}
+
+inline uint64_t __shfl_down_sync(unsigned mask, uint64_t value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane + distance < 32 ? lane + distance : lane);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) { return unsigned(shim::exchange(mask, vote)[32]); }
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorCooperativeLaunchTooLarge };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaLaunchAttributeID { cudaLaunchAttributeCooperative };
+using cudaStream_t = struct CUstream_st*;
+
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int cooperative;
+  } val;
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
+namespace shim {
+constexpr int kBlocksPerSm = 2;
+cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+}  // namespace shim
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  return shim::launch(*config, [&] { kernel(arguments...); });
+}
+
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, size_t) {
+  *blocks = shim::kBlocksPerSm;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int device);
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t);
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorInvalidConfiguration ? "invalid configuration" : "too many blocks in a cooperative launch";
+}
