@@ -94,6 +94,14 @@ class Backend:
             return lambda *args, **kwargs: self._shimmed(function, *args, **kwargs)
         return function
 
+    def unchecked_attention(self, *args, **kwargs):
+        """As on a GPU, where values are not checked. The interpreter's CPU tensors would have theirs checked."""
+        if self.name != "triton":
+            return self.tree_attention(*args, **kwargs)
+        from specops._triton.attention import launch
+
+        return launch(*args, **kwargs)
+
     def _shimmed(self, function, *args, **kwargs):
         Shim().configure(multiprocessors=1 if self.name == "shim-1sm" else 6, seed=next(self.seeds))
         try:

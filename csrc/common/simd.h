@@ -112,6 +112,80 @@ inline Halves encode_float16(Floats x) {
 }
 #endif
 
+// A quad is four neighbouring lanes. gather_quads fills quad q from `from(q)`. transpose_quads transposes each 4 x 4
+// block that four vectors hold in one quad.
+using Quad = float __attribute__((vector_size(16)));
+constexpr int kQuads = kLanes / 4;
+
+template <class From>
+SPECOPS_FORCE_INLINE Floats gather_quads(From from) {
+#if defined(__AVX512F__)
+  const __m512 two = _mm512_mask_broadcast_f32x4(_mm512_broadcast_f32x4(load<Quad>(from(0))), 0xf0, load<Quad>(from(1)));
+  const __m512 three = _mm512_mask_broadcast_f32x4(two, 0xf00, load<Quad>(from(2)));
+  return _mm512_mask_broadcast_f32x4(three, 0xf000, load<Quad>(from(3)));
+#elif defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
+  return _mm256_set_m128(load<Quad>(from(1)), load<Quad>(from(0)));
+#else
+  Quad quads[kQuads];
+  for (int quad = 0; quad < kQuads; ++quad) quads[quad] = load<Quad>(from(quad));
+  return load(quads);
+#endif
+}
+
+// Within each quad, alternates the first two lanes of `a` and `b`, or the last two.
+SPECOPS_FORCE_INLINE Floats zip(Floats a, Floats b, bool last) {
+#if defined(__AVX512F__)
+  return last ? _mm512_unpackhi_ps(a, b) : _mm512_unpacklo_ps(a, b);
+#elif defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
+  return last ? _mm256_unpackhi_ps(a, b) : _mm256_unpacklo_ps(a, b);
+#elif defined(__aarch64__)
+  return last ? vzip2q_f32(a, b) : vzip1q_f32(a, b);
+#else
+  Floats out{};
+  for (int lane = 0; lane < kLanes; ++lane) out[lane] = (lane % 2 ? b : a)[lane / 4 * 4 + 2 * last + lane % 4 / 2];
+  return out;
+#endif
+}
+
+SPECOPS_FORCE_INLINE void transpose_quads(Floats (&x)[4]) {
+  const Floats even[2] = {zip(x[0], x[2], false), zip(x[0], x[2], true)};
+  const Floats odd[2] = {zip(x[1], x[3], false), zip(x[1], x[3], true)};
+  SPECOPS_UNROLL for (int i = 0; i < 4; ++i) x[i] = zip(even[i / 2], odd[i / 2], i % 2);
+}
+
+// The lane sums of four vectors, for a third of the cost of one at a time.
+SPECOPS_FORCE_INLINE Quad lane_sums(const Floats (&x)[4]) {
+  const Floats even = zip(x[0], x[2], false) + zip(x[0], x[2], true);
+  const Floats odd = zip(x[1], x[3], false) + zip(x[1], x[3], true);
+  const Floats sums = zip(even, odd, false) + zip(even, odd, true);
+  Quad quads[kQuads];
+  store(quads, sums);
+  SPECOPS_UNROLL for (int quad = 1; quad < kQuads; ++quad) quads[0] += quads[quad];
+  return quads[0];
+}
+
+// sum += a * b, in place. Left to itself, GCC rotates a full tile's sums through other registers and spills them.
+SPECOPS_FORCE_INLINE void multiply_add(Floats& sum, Floats a, Floats b) {
+#if defined(__FMA__) && !defined(SPECOPS_PORTABLE_LANES)
+  Floats kept = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(kept) : "v"(a), "v"(b));
+  sum = kept;
+#else
+  sum += a * b;
+#endif
+}
+
+// A vector of bfloat16 pairs as its even or its odd values: a shift or a mask, cheaper than two widenings.
+SPECOPS_FORCE_INLINE Floats half_of_pairs(Words pairs, bool odd) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(SPECOPS_PORTABLE_LANES)
+  static constexpr Words kOdd = Words{} + 0xffff0000u;  // stays in memory: a full tile has no register for it
+  if (odd) asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kOdd));
+  return Floats(odd ? pairs : pairs << 16);
+#else
+  return Floats(odd ? pairs & 0xffff0000u : pairs << 16);
+#endif
+}
+
 SPECOPS_FORCE_INLINE float lane_max(Floats x) {
   float best = x[0];
   for (int lane = 1; lane < kLanes; ++lane) best = greater(best, x[lane]);
@@ -147,10 +221,13 @@ SPECOPS_FORCE_INLINE Floats vtanh(Floats x) {
   return Floats(Words(size < 0.15f ? series : (1.0f - decay) / (1.0f + decay)) | sign);
 }
 
-// Brings the cache lines of a range into the second-level cache. The range need not be valid memory.
+constexpr int kFirstLevel = 3, kSecondLevel = 2;
+
+// Brings the lines of a range into a cache. The range need not be valid memory.
+template <int kLevel = kSecondLevel>
 SPECOPS_FORCE_INLINE void prefetch(const void* start, int64_t offset, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + offset + at), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + offset + at), 0, kLevel);
   }
 }
 

@@ -31,7 +31,7 @@ struct OuterProduct {
   bool accumulate;
 };
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kStreamed>
 __attribute__((noinline)) void outer_tile(const OuterProduct& p, const float* a, const float* b, float* c) {
   Floats sums[kRows][kVectors];
   const int64_t a_row = p.a_row, a_step = p.a_step, b_step = p.b_step, c_row = p.c_row;
@@ -42,10 +42,13 @@ __attribute__((noinline)) void outer_tile(const OuterProduct& p, const float* a,
   }
   for (int64_t k = p.depth; k > 0; --k, a += a_step, b += b_step) {
     Floats row[kVectors];
-    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) row[j] = load(b + j * kLanes);
+    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) {
+      row[j] = load(b + j * kLanes);
+      if (kStreamed && j * kLanes % 16 == 0) prefetch<kFirstLevel>(b, 4 * (4 * kOuterWidth + j * kLanes), 64);
+    }
     SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
       const Floats factor = splat(a[i * a_row]);
-      SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * row[j];
+      SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) multiply_add(sums[i][j], factor, row[j]);
     }
   }
   SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -54,8 +57,8 @@ __attribute__((noinline)) void outer_tile(const OuterProduct& p, const float* a,
 }
 
 // The product over `rows` rows and `width` columns, a multiple of kLanes. `between` runs before each tile: the place
-// to prefetch a little at a time.
-template <class Between>
+// to prefetch a little at a time. kStreamed says that `b` is one packed panel, too large for the first-level cache.
+template <bool kStreamed = false, class Between>
 void outer_product(const OuterProduct& p, int rows, int width, Between between) {
   for (int column = 0; column < width; column += kOuterWidth) {
     for (int row = 0, count; row < rows; row += count) {
@@ -65,7 +68,7 @@ void outer_product(const OuterProduct& p, int rows, int width, Between between) 
       between();
       with_count<kOuterRows>(count, [&](auto tile_rows) {
         with_count<kOuterVectors>((width - column) / kLanes, [&](auto vectors) {
-          outer_tile<decltype(tile_rows)::value, decltype(vectors)::value>(p, p.a + row * p.a_row, p.b + column,
+          outer_tile<decltype(tile_rows)::value, decltype(vectors)::value, kStreamed>(p, p.a + row * p.a_row, p.b + column,
                                                                            p.c + row * p.c_row + column);
         });
       });
@@ -107,18 +110,14 @@ SPECOPS_FORCE_INLINE void dot_step(const float* x, const char* const (&stored)[k
     Floats values[kColumns];
     SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
       if constexpr (kType == Dtype::bfloat16) {
-        const Words pairs = load<Words>(stored[j] + 2 * k);
-        values[j] = Floats(half ? pairs & 0xffff0000u : pairs << 16);
+        values[j] = half_of_pairs(load<Words>(stored[j] + 2 * k), half);
       } else {
         values[j] = load_floats<kType>(stored[j], k + half * kLanes);
       }
     }
     SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
-      Floats row = load(x + i * kDotStep + half * kLanes);
-#if defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
-      asm("" : "+v"(row));  // one load into a register, not one folded into each multiply
-#endif
-      SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) sums[i][j] += row * values[j];
+      const Floats row = load(x + i * kDotStep + half * kLanes);
+      SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) multiply_add(sums[i][j], row, values[j]);
     }
     asm volatile("" ::: "memory");  // reload the pairs: keeping them would spill the sums
   }
@@ -153,8 +152,16 @@ __attribute__((noinline)) void dot_tile(const float* packed, const char* const* 
     }
     dot_step<kType>(packed, stored, 0, sums);
   }
-  SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
-    SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) out[i * out_row + j * out_column] = lane_sum(sums[i][j]);
+  constexpr int kSums = kRows * kColumns;
+  SPECOPS_UNROLL for (int first = 0; first < kSums; first += 4) {
+    Floats four[4];
+    SPECOPS_UNROLL for (int at = first; at < first + 4; ++at) {
+      four[at - first] = sums[lesser(at, kSums - 1) / kColumns][lesser(at, kSums - 1) % kColumns];
+    }
+    const Quad total = lane_sums(four);
+    SPECOPS_UNROLL for (int at = first; at < first + 4; ++at) {
+      if (at < kSums) out[at / kColumns * out_row + at % kColumns * out_column] = total[at - first];
+    }
   }
 }
 

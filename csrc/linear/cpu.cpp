@@ -1,8 +1,6 @@
 #include "common/threads.h"
 #include "common/tiles.h"
 #include "linear/linear.h"
-#include <cstdlib>
-static int knob(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }
 
 namespace specops::SPECOPS_ISA {
 namespace {
@@ -22,9 +20,8 @@ void multiply_few(const Linear& args) {
   // A tile's weight rows come from far-apart parts of the task: several long streams get more of the memory's
   // bandwidth than one.
   const int columns = dot_columns(pass_rows);
-  const int64_t wanted = knob("TASKS", 1) * thread_count();
-  const int64_t task_outputs = round_up(ceil_div(args.outputs, wanted), columns);
-  const int64_t ahead = knob("AHEAD", 1024);
+  const int64_t task_outputs = round_up(ceil_div(args.outputs, thread_count()), columns);
+  constexpr int64_t kAheadBytes = 1024;
   for_each_task(ceil_div(args.outputs, task_outputs), worth_threads(args), [&](int64_t task) {
     const int64_t begin = task * task_outputs, end = lesser(args.outputs, begin + task_outputs);
     const int64_t gap = ceil_div(end - begin, columns);
@@ -37,7 +34,7 @@ void multiply_few(const Linear& args) {
           constexpr int kRows = decltype(tile_rows)::value;
           with_count<dot_columns(kRows)>(count, [&](auto tile_columns) {
             dot_tile<kType, kRows, decltype(tile_columns)::value>(packed + first * padded, weights, args.inputs,
-                                                                  first ? 0 : ahead,
+                                                                  first ? 0 : kAheadBytes,
                                                                   args.out + first * args.outputs + output,
                                                                   args.outputs, gap);
           });
@@ -69,78 +66,90 @@ class BlockPrefetcher {
   int64_t stride_, rows_, bytes_, lines_, row_ = 0, at_ = 0;
 };
 
-// Many rows: arithmetic is the cost. Rows of x lie along the lanes, and blocks of weights are widened once for all.
+// Widens `depth` inputs, from `k` on, of the kLanes weight rows from `first` on, so that outputs lie along the lanes.
+template <Dtype kType>
+void transpose_weights(const Linear& args, int64_t first, int64_t k, int64_t depth, float* panel, int64_t pitch) {
+  constexpr int kBytes = float_bytes(kType), kPerLane = 4 / kBytes;
+  const char* rows[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = args.weight(lesser(first + lane, args.outputs - 1)) + k * kBytes;
+  int64_t at = 0;
+  for (; at + 4 * kPerLane <= depth; at += 4 * kPerLane) {
+    Floats block[4];
+    SPECOPS_UNROLL for (int i = 0; i < 4; ++i) block[i] = gather_quads([&](int q) { return rows[4 * q + i] + at * kBytes; });
+    transpose_quads(block);
+    SPECOPS_UNROLL for (int i = 0; i < 4 * kPerLane; ++i) {
+      Floats values = block[i / kPerLane];
+      if constexpr (kType == Dtype::bfloat16) values = half_of_pairs(Words(values), i % 2);
+      if constexpr (kType == Dtype::float16) {
+        values = decode_float16(__builtin_convertvector(Words(values) >> (i % 2 * 16), Halves));
+      }
+      store(panel + (at + i) * pitch, values);
+    }
+  }
+  for (; at < depth; ++at) {
+    for (int lane = 0; lane < kLanes; ++lane) panel[at * pitch + lane] = load_float(rows[lane], kType, at);
+  }
+}
+
+// Many rows: arithmetic is the cost. A panel of weights is widened once for all rows, and x is broadcast against it.
+// Weights stored [inputs, outputs] come here with few rows too, in wide and shallow panels that follow their memory.
+template <Dtype kType>
 void multiply_many(const Linear& args, int64_t first_row, int rows) {
-  const int kOutputs = knob("NB", 48), kDepth = knob("KC", 256);
-  const int kPitch = kDepth + 16;  // keeps a tile's rows in different cache sets
-  const int width = int(round_up(rows, kLanes)), panels = int(ceil_div(width, kOuterWidth));
-  const int64_t inputs = args.inputs, bytes = float_bytes(args.weight.type);
-  const Scratch packed(panels * inputs * kOuterWidth);  // [panel, input, row]
-  const int64_t pieces = ceil_div(inputs, kDepth);
-  for_each_task(panels * pieces, rows * inputs * 16 > kBytesWorthThreads, [&](int64_t task) {
-    const int64_t panel = task / pieces, begin = task % pieces * kDepth, end = lesser(inputs, begin + kDepth);
-    for (int64_t row = panel * kOuterWidth; row < lesser<int64_t>(width, (panel + 1) * kOuterWidth); ++row) {
-      float* to = packed + panel * inputs * kOuterWidth + row % kOuterWidth;
-      const float* from = row < rows ? args.x[first_row + row] : nullptr;
-      for (int64_t k = begin; k < end; ++k) to[k * kOuterWidth] = from ? from[k] : 0;
+  constexpr int64_t kBytes = float_bytes(kType);
+  const bool shallow = args.transposed && rows <= 16;
+  const int64_t inputs = args.inputs, stride = args.weight.strides[0];
+  const int64_t share = round_up(ceil_div(args.outputs, thread_count()), kLanes);
+  const int64_t width = shallow ? lesser<int64_t>(share, 384) : kOuterWidth;
+  const int64_t chunk = shallow ? 8 : round_up(ceil_div(inputs, ceil_div(inputs, 1024)), 32);
+  // The extra line keeps a tile's rows in different cache sets.
+  const int64_t pitch = shallow ? width + 16 : width, x_pitch = round_up(inputs, 32) + 16;
+  const Scratch x(rows * x_pitch);
+  for_each_task(ceil_div(rows, 16), rows * inputs * 4 > kBytesWorthThreads, [&](int64_t task) {
+    for (int64_t row = task * 16; row < lesser<int64_t>(rows, task * 16 + 16); ++row) {
+      memcpy(x + row * x_pitch, args.x[first_row + row], inputs * sizeof(float));
     }
   });
-  share_tasks(ceil_div(args.outputs, kOutputs), worth_threads(args), [&](TaskQueue& queue) {
-    const Scratch weights(kOutputs * kPitch), sums(panels * kOutputs * kOuterWidth);  // sums: [panel, output, row]
+  const int64_t ahead_outputs = thread_count() * width;  // where this thread's next task probably starts
+  share_tasks(ceil_div(args.outputs, width), worth_threads(args), [&](TaskQueue& queue) {
+    const Scratch panel(chunk * pitch), sums(rows * pitch);
     for (int64_t task; queue.take(task);) {
-      const int64_t begin = task * kOutputs;
-      const int outputs = int(lesser<int64_t>(kOutputs, args.outputs - begin));
-      for (int64_t k = 0; k < inputs; k += kDepth) {
-        const int64_t depth = lesser<int64_t>(kDepth, inputs - k), next = k + depth;
-        for (int j = 0; j < outputs; ++j) {
-          read_row(args.weight(begin + j) + k * bytes, args.weight.type, depth, weights + j * kPitch);
+      const int64_t begin = task * width, outputs = lesser(width, args.outputs - begin);
+      const int64_t tiles = ceil_div(rows, kOuterRows) * ceil_div(outputs, kOuterWidth);
+      for (int64_t k = 0; k < inputs; k += chunk) {
+        const int64_t depth = lesser(chunk, inputs - k);
+        for (int64_t i = 0; args.transposed && i < depth; ++i) {
+          read_row(args.weight(k + i) + begin * kBytes, kType, outputs, panel + i * pitch);
         }
-        BlockPrefetcher ahead(args.weight(begin) + next * bytes, args.weight.strides[0], outputs,
-                              lesser<int64_t>(kDepth, inputs - next) * bytes, panels * ceil_div(outputs, kOuterRows));
-        for (int panel = 0; panel < panels; ++panel) {
-          const OuterProduct product{weights, kPitch, 1, packed + (panel * inputs + k) * kOuterWidth, kOuterWidth,
-                                     sums + panel * kOutputs * kOuterWidth, kOuterWidth, depth, k > 0};
-          outer_product(product, outputs, lesser(kOuterWidth, width - panel * kOuterWidth), [&] { ahead.step(); });
+        for (int64_t j = 0; !args.transposed && j < outputs; j += kLanes) {
+          transpose_weights<kType>(args, begin + j, k, depth, panel + j, pitch);
         }
+        const bool last = k + depth == inputs;
+        const int64_t next_k = last ? 0 : k + depth, next_depth = lesser(chunk, inputs - next_k);
+        const int64_t next = last ? lesser(begin + ahead_outputs, args.outputs - 1) : begin;
+        BlockPrefetcher ahead = args.transposed
+            ? BlockPrefetcher(args.weight(next_k) + next * kBytes, stride, next_depth, outputs * kBytes, tiles)
+            : BlockPrefetcher(args.weight(next) + next_k * kBytes, stride, outputs, next_depth * kBytes, tiles);
+        outer_product<true>({x + k, x_pitch, 1, panel, pitch, sums, pitch, depth, k > 0}, rows,
+                      int(round_up(outputs, kLanes)), [&] { ahead.step(); });
       }
-      for (int j = 0; j < outputs; ++j) weights[j] = args.bias.get(begin + j, 0);
+      float* bias = panel;
+      for (int64_t j = 0; j < outputs; ++j) bias[j] = args.bias.get(begin + j, 0);
       for (int row = 0; row < rows; ++row) {
-        const float* from = sums + row / kOuterWidth * kOutputs * kOuterWidth + row % kOuterWidth;
         float* to = args.out + (first_row + row) * args.outputs + begin;
-        for (int j = 0; j < outputs; ++j) to[j] = from[j * kOuterWidth] + weights[j];
+        for (int64_t j = 0; j < outputs; ++j) to[j] = sums[row * pitch + j] + bias[j];
       }
     }
   });
 }
 
-// Weights stored [inputs, outputs]: the outputs already lie along the lanes, and x is broadcast.
-void multiply_transposed(const Linear& args, int64_t first_row, int rows) {
-  const int kOutputs = rows <= 16 ? knob("TN", 384) : knob("TN2", 128), kDepth = rows <= 16 ? knob("TK", 16) : knob("TK2", 128);
-  const int pitch = kOutputs + 16;
-  const int64_t inputs = args.inputs, bytes = float_bytes(args.weight.type), x_pitch = inputs + 16;
-  const Scratch x(rows * x_pitch);
-  for (int row = 0; row < rows; ++row) memcpy(x + row * x_pitch, args.x[first_row + row], inputs * sizeof(float));
-  share_tasks(ceil_div(args.outputs, kOutputs), worth_threads(args), [&](TaskQueue& queue) {
-    const Scratch weights(kDepth * pitch), sums(rows * pitch);
-    for (int64_t task; queue.take(task);) {
-      const int64_t begin = task * kOutputs;
-      const int outputs = int(lesser<int64_t>(kOutputs, args.outputs - begin)), width = int(round_up(outputs, kLanes));
-      for (int64_t k = 0; k < inputs; k += kDepth) {
-        const int64_t depth = lesser<int64_t>(kDepth, inputs - k);
-        for (int64_t i = 0; i < depth; ++i) {
-          const char* row = args.weight(k + i) + begin * bytes;
-          prefetch(row, 8 * args.weight.strides[0], outputs * bytes);
-          read_row(row, args.weight.type, outputs, weights + i * pitch);
-        }
-        outer_product({x + k, x_pitch, 1, weights, pitch, sums, pitch, depth, k > 0}, rows, width, [] {});
-      }
-      for (int j = 0; j < outputs; ++j) weights[j] = args.bias.get(begin + j, 0);
-      for (int row = 0; row < rows; ++row) {
-        float* to = args.out + (first_row + row) * args.outputs + begin;
-        for (int j = 0; j < outputs; ++j) to[j] = sums[row * pitch + j] + weights[j];
-      }
-    }
-  });
+template <Dtype kType>
+void multiply(const Linear& args) {
+  constexpr int kFewRows = (kIsa == Isa::avx512 ? 3 : 2) * kDotRows, kBlockRows = 512;
+  if (!args.transposed && args.rows <= kFewRows) return multiply_few<kType>(args);
+  const int64_t block = round_up(ceil_div(args.rows, ceil_div(args.rows, kBlockRows)), kOuterRows);
+  for (int64_t first = 0; first < args.rows; first += block) {
+    multiply_many<kType>(args, first, int(lesser(block, args.rows - first)));
+  }
 }
 
 void linear(const Linear& args) {
@@ -149,16 +158,9 @@ void linear(const Linear& args) {
     for (int64_t i = 0; i < args.rows * args.outputs; ++i) args.out[i] = args.bias.get(i % args.outputs, 0);
     return;
   }
-  if (!args.transposed && args.rows <= knob("FEW", 2 * kDotRows)) {
-    if (args.weight.type == Dtype::bfloat16) return multiply_few<Dtype::bfloat16>(args);
-    if (args.weight.type == Dtype::float16) return multiply_few<Dtype::float16>(args);
-    return multiply_few<Dtype::float32>(args);
-  }
-  const int64_t kBlockRows = knob("MB", 256);
-  const int64_t block = round_up(ceil_div(args.rows, ceil_div(args.rows, kBlockRows)), kOuterWidth);
-  for (int64_t first = 0; first < args.rows; first += block) {
-    (args.transposed ? multiply_transposed : multiply_many)(args, first, int(lesser(block, args.rows - first)));
-  }
+  if (args.weight.type == Dtype::bfloat16) return multiply<Dtype::bfloat16>(args);
+  if (args.weight.type == Dtype::float16) return multiply<Dtype::float16>(args);
+  multiply<Dtype::float32>(args);
 }
 
 }  // namespace

@@ -28,11 +28,10 @@ struct alignas(16) uint4 {
 extern dim3 threadIdx, blockIdx, gridDim;
 
 // Only dynamic shared memory, reached through shared_memory<T>(): each block has its own, of the exact size, poisoned.
-extern uint4 (*shim_shared_memory)[];
 #define __shared__
-#define dynamic_shared_memory (*::shim_shared_memory)
+#define dynamic_shared_memory (*shim_shared_memory)
 namespace specops {
-using ::shim_shared_memory;
+extern uint4 (*shim_shared_memory)[];
 }
 
 namespace shim {

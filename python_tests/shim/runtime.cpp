@@ -18,7 +18,7 @@
 #include "common/device.h"
 
 dim3 threadIdx, blockIdx, gridDim;
-uint4 (*shim_shared_memory)[];
+uint4 (*specops::shim_shared_memory)[];
 
 namespace shim {
 namespace {
@@ -140,7 +140,7 @@ enum class Progress { finished, moved, stuck };
 // Runs until the block ends or has to wait for another.
 Progress run_block(Block& block) {
   blockIdx = block.index;
-  shim_shared_memory = reinterpret_cast<uint4(*)[]>(block.shared.get());
+  specops::shim_shared_memory = reinterpret_cast<uint4(*)[]>(block.shared.get());
   for (Progress progress = Progress::stuck;; progress = Progress::moved) {
     int asleep = 0, done = 0;
     for (unsigned index : shuffled(block.warps.size())) {

@@ -1,0 +1,161 @@
+"""Awkward inputs for the op tests: ragged, strided, and NaN wherever an op must not look."""
+
+import itertools
+import math
+import mmap
+import random
+from dataclasses import dataclass
+
+import torch
+
+import specops
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+FLOAT8 = torch.float8_e4m3fn
+NAN, INF = math.nan, math.inf
+
+
+def ints(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype)
+
+
+def floats(values):
+    return torch.tensor(values, dtype=torch.float32)
+
+
+def bounds(counts):
+    return ints([0, *itertools.accumulate(counts)])
+
+
+def bits(tensor):
+    return tensor.contiguous().view(torch.uint8)
+
+
+def same_bits(a, b):
+    return a.dtype == b.dtype and a.shape == b.shape and torch.equal(bits(a), bits(b))
+
+
+def pack_bits(flags):
+    """bool [..., N] to int32 [..., ceil(N / 32)]."""
+    padded = torch.nn.functional.pad(flags.long(), (0, -flags.shape[-1] % 32))
+    return (padded.unflatten(-1, (-1, 32)) << torch.arange(32)).sum(-1).int()
+
+
+def scattered(tensor, rng):
+    """The same indices, in either integer type, with gaps between them."""
+    dtype = rng.choice([torch.int32, torch.int64]) if tensor.dtype == torch.int32 else tensor.dtype
+    return spread(tensor.to(dtype), rng)
+
+
+def spread(tensor, rng):
+    step = rng.choice([1, 2, 3])
+    view = torch.full((*tensor.shape, step), 12345, dtype=tensor.dtype)[..., step - 1]
+    return view.copy_(tensor)
+
+
+def padded_rows(tensor, rng):
+    """The same rows, unaligned, with NaN before and after each."""
+    before, after = rng.choice([(0, 0), (1, 2), (8, 8)])
+    wide = torch.full((*tensor.shape[:-1], before + tensor.shape[-1] + after), NAN).to(tensor.dtype)
+    return wide[..., before : before + tensor.shape[-1]].copy_(tensor)
+
+
+def untouched(count, dtype):
+    """Zeros that take no memory until they are written."""
+    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE), dtype=dtype)
+
+
+def random_parents(count, rng, forest=False):
+    deep = rng.random()
+    return [i - 1 if i == 0 or rng.random() < deep else rng.randrange(-1 if forest else 0, i) for i in range(count)]
+
+
+def nan_caches(layout, pages, page_size, heads, key_dim, value_dim, dtype):
+    def full(*shape):
+        return torch.full(shape, NAN).to(dtype)
+
+    if layout == "hnd":
+        return tuple(full(pages, heads, page_size, dim).transpose(1, 2) for dim in (key_dim, value_dim))
+    if layout == "fused":
+        return full(pages, page_size, heads, key_dim + value_dim).split([key_dim, value_dim], -1)
+    if layout == "mla":
+        keys = full(pages, page_size, heads, key_dim)
+        return keys, keys[..., :value_dim]
+    return tuple(full(pages, page_size, heads, dim) for dim in (key_dim, value_dim))
+
+
+@dataclass
+class PagedBatch:
+    counts: list
+    prefixes: list
+    rows: int
+    pages: int
+    page_size: int
+    block_table: torch.Tensor
+    prefix_lens: torch.Tensor
+    cu_nodes: torch.Tensor
+
+    @property
+    def arguments(self):
+        return self.block_table, self.prefix_lens, self.cu_nodes
+
+    def fill(self, cache):
+        """Random values at the positions in use; the other slots keep what they hold."""
+        for request, (prefix, count) in enumerate(zip(self.prefixes, self.counts, strict=True)):
+            positions = torch.arange(prefix + count if prefix >= 0 else 0)
+            where = self.block_table[request, positions // self.page_size].long(), positions % self.page_size
+            cache[where] = torch.randn(len(positions), *cache.shape[2:]).to(cache.dtype)
+
+
+def paged_batch(counts, prefixes, page_size, rng, padding=0):
+    """Pages in shuffled order; table entries that are not in use point far outside the cache."""
+    needs = [-(-(p + c) // page_size) if p >= 0 else 0 for p, c in zip(prefixes, counts, strict=True)]
+    pages = sum(needs) + 1
+    free = rng.sample(range(pages), pages)
+    table = [[free.pop() if i < need else rng.choice([-7, 10**9]) for i in range(max(needs) + 1)] for need in needs]
+    tensors = (scattered(tensor, rng) for tensor in (ints(table), ints(prefixes), bounds(counts)))
+    return PagedBatch(counts, prefixes, sum(counts) + padding, pages, page_size, *tensors)
+
+
+def random_paged_batch(rng, most_nodes, most_prefix):
+    counts = [rng.choice([0, 1, rng.randint(1, most_nodes), most_nodes]) for _ in range(rng.randint(1, 3))] + [2]
+    prefixes = [rng.choice([-1, 0, rng.randint(1, most_prefix), most_prefix]) for _ in counts[1:]] + [most_prefix // 2]
+    return paged_batch(counts, prefixes, rng.choice([1, 3, 16, 64]), rng, padding=rng.choice([0, 3]))
+
+
+def examples(dtype=torch.float32):
+    """One valid call of each op, by keyword, with its optional arguments given."""
+    batch = paged_batch([3, 2], [5, 2], 4, random.Random(0))
+    paged = dict(block_table=batch.block_table.contiguous(), prefix_lens=ints([5, 2]))
+    tree = dict(parents=ints([-1, 0, 0, -1, 0]), cu_nodes=ints([0, 3, 5]))
+
+    def caches():
+        return {name: torch.randn(batch.pages, 4, 2, 16).to(dtype) for name in ("k_cache", "v_cache")}
+
+    def activations(*shape):
+        return torch.randn(shape).to(dtype)
+
+    scales = dict(k_scale=floats([0.5, 2]), v_scale=floats([1.5]))
+    return {
+        "tree_mask": dict(**tree, max_nodes=3),
+        "kv_append": dict(
+            k=activations(5, 2, 16), v=activations(5, 2, 16), **caches(), **paged, cu_nodes=tree["cu_nodes"], **scales
+        ),
+        "tree_attention": dict(
+            q=activations(5, 4, 16), **caches(), **paged, cu_nodes=tree["cu_nodes"],
+            mask=specops.reference.tree_mask(**tree, max_nodes=3)[0],
+            scale=0.3, window=4, softcap=20.0, sinks=torch.randn(4), **scales,
+        ),
+        "kv_compact": dict(caches=list(caches().values()), **paged, path=ints([[0, 2], [0, 1]]), lengths=ints([2, 2])),
+        "verify": dict(
+            logits=activations(5, 40), tokens=ints([0, 1, 2, 3, 4]), **tree, max_len=3,
+            temperature=floats([1, 0.5]), seeds=ints([1, 2], torch.int64), positions=ints([5, 2]),
+            top_k=ints([0, 9]), top_p=floats([0.9, 1]), min_p=floats([0, 0.01]), allowed=torch.full((5, 2), -1).int(),
+            stop_tokens=ints([[7], [-1]]), max_tokens=ints([9, 9]), drawn="without_replacement", rule="token",
+            draft_probs=torch.rand(5, 30), draft_rows=ints([0, 1, 2, 3, 4]), draft_columns=torch.arange(40) - 5,
+        ),
+        "linear": dict(x=torch.randn(3, 16), weight=activations(7, 16), bias=activations(7)),
+    }  # fmt: skip
+
+
+OPS = ["tree_mask", "kv_append", "tree_attention", "kv_compact", "verify", "linear"]

@@ -1,0 +1,102 @@
+"""One set of checks serves every back end, and sits below the dispatcher."""
+
+import inspect
+import re
+
+import pytest
+import torch
+
+import specops
+from python_tests.ops.cases import FLOAT8, INF, NAN, OPS, examples, ints
+
+CACHE = torch.zeros(4, 4, 2, 16)
+
+REFUSALS = [
+    ("tree_mask", dict(max_nodes=4097), "max_nodes must be from 0 to 4096, got 4097"),
+    ("tree_mask", dict(cu_nodes=ints([])), "cu_nodes must have from 1 to"),
+    ("tree_mask", dict(parents=torch.zeros(5)), "parents must be int32 or int64, got float32"),
+    ("kv_append", dict(v=None, v_scale=None), "v and v_cache must be given together, got only v_cache"),
+    ("kv_append", dict(v=None, v_cache=None), "v_scale must be None when v is"),
+    ("kv_append", dict(k=torch.zeros(5, 2, 8)), "k_cache must have shape [pages, page_size, Hkv=2, D=8], got ["),
+    ("kv_append", dict(k=torch.zeros(5, 2, 32)[..., ::2]), "k must have a last stride of 1, got 2"),
+    ("kv_append", dict(k_cache=CACHE[:1].expand(4, -1, -1, -1)), "k_cache is written, so it must not be expanded"),
+    ("kv_append", dict(k_scale=torch.ones(3)), "k_scale must have shape [], [1] or [Hkv=2], got [3]"),
+    ("kv_append", dict(prefix_lens=ints([1])), "prefix_lens must have shape [B=2], got [1]"),
+    ("kv_compact", dict(caches=[]), "caches must hold at least one tensor"),
+    ("kv_compact", dict(caches=[CACHE, CACHE[..., :8]]), "caches[1] must not share elements with another cache"),
+    ("kv_compact", dict(caches=[CACHE, torch.zeros(4, 2)]), "caches[1] must have shape [pages, page_size, ...]"),
+    ("tree_attention", dict(q=torch.zeros(5, 3, 16)), "q must have a multiple of k_cache's 2 heads, got 3"),
+    ("tree_attention", dict(q=torch.zeros(5, 4, 577)), "q must have from 1 to 576 values a head, got 577"),
+    ("tree_attention", dict(q=torch.zeros(5, 4, 16, dtype=FLOAT8)), "q must be float32 or bfloat16 or float16, got"),
+    ("tree_attention", dict(mask=torch.zeros(5, 129).int()), "mask must have from 0 to 128 words a row, got 129"),
+    ("tree_attention", dict(mask=torch.zeros(5, 1).bool()), "mask must be int32, got bool"),
+    ("tree_attention", dict(window=-1), "window must be 0 (none) or more, got -1"),
+    ("tree_attention", dict(softcap=NAN), "softcap must be finite"),
+    ("tree_attention", dict(scale=INF), "scale must be finite"),
+    ("verify", dict(seeds=None), "seeds must be given with temperature"),
+    ("verify", dict(positions=None), "positions must be given with temperature"),
+    ("verify", dict(max_len=0), "max_len must be from 1 to 65536, got 0"),
+    ("verify", dict(drawn="greedy"), "drawn must be 'fixed', 'with_replacement' or 'without_replacement', got 'greedy'"),
+    ("verify", dict(rule="typical"), "rule must be 'token'"),
+    ("verify", dict(draft_probs=None), "draft_probs must be given with drawn='without_replacement'"),
+    ("verify", dict(allowed=torch.zeros(5, 1).int()), "allowed must have shape [T=5, ceil(V / 32)=2], got [5, 1]"),
+    ("verify", dict(logits=torch.zeros(40, 5).T), "logits must have a last stride of 1, got 5"),
+    ("verify", dict(logits=torch.zeros(1, 2**22 + 1).expand(5, -1)), "logits must have from 1 to 4194304 tokens"),
+    ("linear", dict(x=torch.zeros(3, 16).half()), "x must be float32, got float16"),
+    ("linear", dict(weight=torch.zeros(7, 15)), "weight must have shape [N, K=16], got [7, 15]"),
+    ("linear", dict(weight=torch.zeros(14, 32)[::2, ::2]), "weight must have a stride of 1, got strides [64, 2]"),
+]
+
+
+@pytest.mark.parametrize("door", [torch.ops.specops, specops, specops.reference], ids=["ops", "typed", "reference"])
+@pytest.mark.parametrize(("op", "change", "message"), REFUSALS, ids=[f"{op}-{'-'.join(c)}" for op, c, _ in REFUSALS])
+def test_a_refusal_names_the_op_the_argument_and_the_cause(door, op, change, message):
+    with pytest.raises(ValueError, match="^" + re.escape(f"specops.{op}: {message}")):
+        getattr(door, op)(**examples()[op] | change)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_no_tensor_argument_goes_unchecked(op):
+    valid = examples()[op]
+    for name, value in valid.items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        for wrong in [value.double()] + ([] if name == "x" else [value[..., None]]):
+            with pytest.raises(ValueError, match=f"^specops.{op}: {name} must"):
+                getattr(torch.ops.specops, op)(**valid | {name: wrong})
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_typed_function_and_its_twin_have_the_schemas_arguments(op):
+    schema = getattr(torch.ops.specops, op).default._schema
+    empty = inspect.Parameter.empty
+    expected = [(a.name, a.kwarg_only, a.default_value if a.has_default_value() else empty) for a in schema.arguments]
+    for function in (getattr(specops, op), getattr(specops.reference, op)):
+        parameters = inspect.signature(function).parameters.values()
+        assert [(p.name, p.kind == p.KEYWORD_ONLY, p.default) for p in parameters] == expected
+
+
+RELEASED_SCHEMAS = [
+    'tree_mask(Tensor parents, Tensor cu_nodes, SymInt max_nodes) -> (Tensor mask, Tensor depth)',
+    'kv_append(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor block_table, Tensor prefix_lens, '
+    'Tensor cu_nodes, *, Tensor? k_scale=None, Tensor? v_scale=None) -> ()',
+    'tree_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor prefix_lens, Tensor '
+    'cu_nodes, Tensor? mask=None, *, float? scale=None, int window=0, float softcap=0., Tensor? sinks=None, Tensor? '
+    'k_scale=None, Tensor? v_scale=None) -> (Tensor out, Tensor lse)',
+    'kv_compact(Tensor(a!)[] caches, Tensor block_table, Tensor prefix_lens, Tensor path, Tensor lengths) -> ()',
+    'verify(Tensor logits, Tensor tokens, Tensor parents, Tensor cu_nodes, SymInt max_len, *, Tensor? '
+    'temperature=None, Tensor? seeds=None, Tensor? positions=None, Tensor? top_k=None, Tensor? top_p=None, Tensor? '
+    'min_p=None, Tensor? allowed=None, Tensor? stop_tokens=None, Tensor? max_tokens=None, str drawn="fixed", str '
+    'rule="token", Tensor? draft_probs=None, Tensor? draft_rows=None, Tensor? draft_columns=None) -> (Tensor tokens, '
+    'Tensor path, Tensor lengths, Tensor status)',
+    'linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor',
+]
+
+
+@pytest.mark.parametrize("released", RELEASED_SCHEMAS, ids=lambda text: text.split("(")[0])
+def test_released_schemas_still_hold(released):
+    old = torch._C.parse_schema(f"specops::{released}")
+    new = getattr(torch.ops.specops, released.split("(")[0]).default._schema
+    assert new.arguments[: len(old.arguments)] == old.arguments
+    assert all(argument.has_default_value() for argument in new.arguments[len(old.arguments) :])
+    assert new.returns == old.returns

@@ -1,0 +1,161 @@
+"""The ops as torch sees them: opcheck, torch.compile, memory, and what importing them loads."""
+
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import specops
+from python_tests.ops.cases import OPS, examples, ints
+from specops import _library
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+
+
+def call_of(op, device="cpu", dtype=torch.float32):
+    overload = getattr(torch.ops.specops, op).default
+    kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), examples(dtype)[op])
+    args = tuple(kwargs.pop(argument.name) for argument in overload._schema.arguments if not argument.kwarg_only)
+    return overload, args, kwargs
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("op", OPS)
+def test_opcheck(op, device):
+    if (op, device) == ("linear", "cuda"):
+        with pytest.raises(ValueError, match="must be on the CPU"):
+            specops.linear(*call_of(op, device)[1])
+    else:
+        assert set(torch.library.opcheck(*call_of(op, device, torch.bfloat16)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_step_updates_a_fused_cache_in_place(dynamic, device):
+    def step(q, k, v, logits, k_cache, v_cache, table, prefix, tokens, parents, cu_nodes):
+        mask, _ = specops.tree_mask(parents, cu_nodes, 3)
+        specops.kv_append(k, v, k_cache, v_cache, table, prefix, cu_nodes)
+        out, _ = specops.tree_attention(q, k_cache, v_cache, table, prefix, cu_nodes, mask)
+        emitted, path, lengths, _ = specops.verify(logits, tokens, parents, cu_nodes, 2)
+        specops.kv_compact([k_cache, v_cache], table, prefix, path, lengths)
+        return out, emitted
+
+    rows = [*torch.randn(3, 3, 2, 16), torch.eye(5)[[4, 0, 1]]]
+    batch = [ints([[1, 0]]), ints([3]), ints([0, 3, 4]), ints([-1, 0, 0]), ints([0, 3])]
+    rows, batch = ([tensor.to(device).clone() for tensor in group] for group in (rows, batch))
+    eager = torch.randn(2, 2, 4, 2, 16, device=device)
+    compiled, before = eager.clone(), eager.clone()
+    expected = step(*rows, eager[:, 0], eager[:, 1], *batch)
+    torch._dynamo.reset()
+    results = torch.compile(step, fullgraph=True, dynamic=dynamic)(*rows, compiled[:, 0], compiled[:, 1], *batch)
+    torch.testing.assert_close(results, expected)
+    assert torch.equal(compiled, eager)
+    assert not torch.equal(compiled, before)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("op", [op for op in OPS if op != "linear"])
+def test_a_cuda_graph_replays_on_new_values(op):
+    leaves = torch.utils._pytree.tree_leaves
+    overload, args, kwargs = call_of(op, "cuda", torch.bfloat16)
+    overload(*args, **kwargs)  # compiles the Triton kernels
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = overload(*args, **kwargs)
+    for _ in range(3):
+        _, new_args, new_kwargs = call_of(op, "cuda", torch.bfloat16)
+        if op == "tree_mask":
+            new_args[0][2] = 1
+        pairs = zip(leaves((args, kwargs)), leaves((new_args, new_kwargs)), strict=True)
+        pairs = [(old.copy_(new), new) for old, new in pairs if isinstance(old, torch.Tensor)]
+        graph.replay()
+        torch.testing.assert_close(replayed, overload(*new_args, **new_kwargs), rtol=0, atol=0)
+        assert all(torch.equal(old, new) for old, new in pairs)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_tensors_on_two_devices_are_refused():
+    with pytest.raises(ValueError, match="cu_nodes must be on cuda:0 like parents, got cpu"):
+        specops.tree_mask(ints([-1]).cuda(), ints([0, 1]), 1)
+
+
+def heap_bytes():
+    class Usage(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    usage = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if usage is None:
+        pytest.skip("counting the heap needs glibc's mallinfo2")
+    usage.restype = Usage
+    gc.collect()
+    counts = usage().counts
+    return counts[4] + counts[7]  # mapped, and in use
+
+
+@pytest.mark.parametrize("refused", [False, True])
+@pytest.mark.parametrize("op", OPS)
+def test_no_call_leaks(op, refused):
+    def calls(count):
+        for _ in range(count):
+            # Fresh tensors, so that a reference kept to an argument shows too.
+            fresh, named = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+            if refused:
+                with pytest.raises(ValueError, match="must be"):
+                    overload(fresh[0], fresh[1].double(), *fresh[2:], **named)
+            else:
+                overload(*fresh, **named)
+
+    overload, args, kwargs = call_of(op)
+    calls(300)
+    before = heap_bytes()
+    calls(2000)
+    assert heap_bytes() - before < 2000 * 12  # the smallest allocation takes 32 bytes
+
+
+def python(code, **environment):
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    return done.stdout.strip() or done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_verify_allocates_nothing_that_grows_with_the_logits():
+    code = """
+import re, torch, specops
+def peak(): return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+def call(rows):
+    ones, requests = torch.ones(rows // 4), torch.arange(rows // 4)
+    specops.verify(
+        logits[:rows], torch.zeros(rows).long(), torch.arange(rows) % 4 - 1, torch.arange(rows // 4 + 1) * 4, 4,
+        temperature=ones, seeds=requests, positions=requests, top_k=requests * 900, top_p=ones * 0.9,
+        drawn="without_replacement", draft_probs=logits[:rows],
+    )
+logits = torch.empty(512, 128256, dtype=torch.bfloat16).uniform_()
+torch.set_num_threads(2)
+call(8)
+before = peak()
+call(512)
+print((peak() - before) / logits.nbytes)
+"""
+    assert float(python(code)) < 0.05
+
+
+def test_importing_loads_only_torch():
+    code = "import sys, specops; print({'triton', 'transformers', 'specops.decoding', 'specops._host'} & {*sys.modules})"
+    assert python(code) == "set()"
+
+
+def test_the_op_library_is_free_of_python():
+    symbols = subprocess.run(["nm", "-u", _library.PATH], capture_output=True, text=True, check=True).stdout
+    assert "aoti_torch_" in symbols
+    assert not [line for line in symbols.splitlines() if " Py" in line or "_ZN3c10" in line or "_ZN2at" in line]
+
+
+def test_the_instruction_set_can_be_forced_but_not_invented():
+    code = "import torch, specops; specops.linear(torch.ones(1), torch.ones(1, 1)); print(specops._library.active_isa())"
+    weakest = "sse2" if _library.active_isa() != "neon" else "neon"
+    assert python(code, SPECOPS_ISA=weakest) == weakest
+    assert "SPECOPS_ISA must be one that this CPU has" in python(code, SPECOPS_ISA="mmx")
