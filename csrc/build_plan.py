@@ -72,7 +72,9 @@ def find_nvcc() -> str | None:
     if os.environ.get("SPECOPS_CUDA") == "0":
         return None
     home = os.environ.get("CUDA_HOME")
-    return (home and shutil.which(f"{home}/bin/nvcc")) or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    return (
+        (home and shutil.which(f"{home}/bin/nvcc")) or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    )
 
 
 def nvcc_flags(nvcc: str) -> list[str]:
@@ -113,7 +115,9 @@ class Plan:
         """Runs the build, and returns the binary."""
         link = [f"build {name}: link {' '.join(self.objects)}", f"  tool = {_command_text(tool)}"]
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "build.ninja").write_text("\n".join([*self.lines, *link, f"  line = {_command_text(flags)}", ""]))
+        (self.folder / "build.ninja").write_text(
+            "\n".join([*self.lines, *link, f"  line = {_command_text(flags)}", ""])
+        )
         ninja = shutil.which("ninja", path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]))
         if ninja is None:
             raise SystemExit("specops builds with ninja: pip install ninja")

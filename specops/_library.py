@@ -9,7 +9,9 @@ import torch
 # The tests put a sanitized build in its place.
 PATH = Path(os.environ.get("_SPECOPS_LIBRARY") or Path(__file__).with_name("_ops.so"))
 if not PATH.exists():
-    raise ImportError(f"specops is not built: {PATH} is missing. Run `make build`, or `pip install --no-build-isolation .`")
+    raise ImportError(
+        f"specops is not built: {PATH} is missing. Run `make build`, or `pip install --no-build-isolation .`"
+    )
 torch.ops.load_library(str(PATH))
 
 native = ctypes.CDLL(str(PATH))

@@ -19,10 +19,13 @@ StreamGetter find_stream_getter() {
 bool runs_on_gpu(Device device) { return device.is_cuda(); }
 
 GpuScope::GpuScope(const char* op, Device device) {
-  const auto fail = [&](const std::string& why) { throw std::runtime_error("specops." + std::string(op) + ": " + why); };
+  const auto fail = [&](const std::string& why) {
+    throw std::runtime_error("specops." + std::string(op) + ": " + why);
+  };
   if (!kHasCuda) {
-    fail("got CUDA tensors, but this build has no CUDA kernels. Put nvcc on PATH (or set CUDA_HOME) and run "
-         "`pip install --no-build-isolation --force-reinstall --no-deps .` in the source folder");
+    fail(
+        "got CUDA tensors, but this build has no CUDA kernels. Put nvcc on PATH (or set CUDA_HOME) and run "
+        "`pip install --no-build-isolation --force-reinstall --no-deps .` in the source folder");
   }
   static const StreamGetter current_stream = find_stream_getter();
   if (!current_stream || current_stream(device.index, &stream) != 0) fail("torch gave no stream for " + device.name());

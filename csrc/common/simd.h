@@ -120,7 +120,8 @@ constexpr int kQuads = kLanes / 4;
 template <class From>
 SPECOPS_FORCE_INLINE Floats gather_quads(From from) {
 #if defined(__AVX512F__)
-  const __m512 two = _mm512_mask_broadcast_f32x4(_mm512_broadcast_f32x4(load<Quad>(from(0))), 0xf0, load<Quad>(from(1)));
+  const __m512 two =
+      _mm512_mask_broadcast_f32x4(_mm512_broadcast_f32x4(load<Quad>(from(0))), 0xf0, load<Quad>(from(1)));
   const __m512 three = _mm512_mask_broadcast_f32x4(two, 0xf00, load<Quad>(from(2)));
   return _mm512_mask_broadcast_f32x4(three, 0xf000, load<Quad>(from(3)));
 #elif defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
@@ -208,7 +209,8 @@ SPECOPS_FORCE_INLINE Floats vexp2(Floats x) {
   x = vmax(splat(-127), x);
   const Floats rounded = x + kRounder;
   const Floats f = x - (rounded - kRounder);
-  const Floats power = 1.0f + f * (0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151277f + f * 0.00132647273f))));
+  const Floats power =
+      1.0f + f * (0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151277f + f * 0.00132647273f))));
   return power * Floats(Words(rounded) << 23);
 }
 

@@ -11,9 +11,9 @@ namespace {
 
 // In the order of Dtype.
 constexpr const char* kTypeNames[] = {"float32", "bfloat16", "float16", "float8_e4m3fn", "int32", "int64"};
-const int32_t kTorchTypes[] = {aoti_torch_dtype_float32(),       aoti_torch_dtype_bfloat16(),
-                               aoti_torch_dtype_float16(),       aoti_torch_dtype_float8_e4m3fn(),
-                               aoti_torch_dtype_int32(),         aoti_torch_dtype_int64()};
+const int32_t kTorchTypes[] = {aoti_torch_dtype_float32(), aoti_torch_dtype_bfloat16(),
+                               aoti_torch_dtype_float16(), aoti_torch_dtype_float8_e4m3fn(),
+                               aoti_torch_dtype_int32(),   aoti_torch_dtype_int64()};
 
 std::string type_name(Dtype type, int32_t torch_type) {
   if (type != Dtype::other) return kTypeNames[int(type)];

@@ -14,8 +14,8 @@ SPECOPS_FORCE_INLINE void with_count(int count, Body body) {
   body(std::integral_constant<int, kMost>());
 }
 
-// Outer products: c[i, :] += a[i, k] * b[k, :] over k, broadcasting `a`. No lane is summed, so it reaches the peak rate,
-// but the rows of `b` and `c` must fill whole vectors.
+// Outer products: c[i, :] += a[i, k] * b[k, :] over k, broadcasting `a`. No lane is summed, so it reaches the peak
+// rate, but the rows of `b` and `c` must fill whole vectors.
 constexpr int kOuterRows = 6;
 constexpr int kOuterVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kOuterWidth = kOuterVectors * kLanes;
@@ -68,8 +68,8 @@ void outer_product(const OuterProduct& p, int rows, int width, Between between) 
       between();
       with_count<kOuterRows>(count, [&](auto tile_rows) {
         with_count<kOuterVectors>((width - column) / kLanes, [&](auto vectors) {
-          outer_tile<decltype(tile_rows)::value, decltype(vectors)::value, kStreamed>(p, p.a + row * p.a_row, p.b + column,
-                                                                           p.c + row * p.c_row + column);
+          outer_tile<decltype(tile_rows)::value, decltype(vectors)::value, kStreamed>(
+              p, p.a + row * p.a_row, p.b + column, p.c + row * p.c_row + column);
         });
       });
     }

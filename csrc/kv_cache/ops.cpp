@@ -105,8 +105,8 @@ void describe_cache(const Tensor& cache, std::vector<Axis>& axes, std::vector<Ca
       axes[++last] = axes[i];
     }
   }
-  const CacheBytes whole{cache.data(), cache.stride(0) * element, cache.stride(1) * element, {0, 0},
-                         {1, 1},       uint32_t(axes[0].count),   1};
+  const CacheBytes whole{
+      cache.data(), cache.stride(0) * element, cache.stride(1) * element, {0, 0}, {1, 1}, uint32_t(axes[0].count), 1};
   add_parts(whole, axes.data() + 1, int64_t(last), parts);
 }
 

@@ -15,7 +15,8 @@ void multiply_few(const Linear& args) {
   const Scratch packed(rows * padded);
   for (int row = 0; row < rows; ++row) {
     const int first = row - row % pass_rows;
-    pack_dot_row(args.x[row], args.inputs, kType, row - first, lesser(pass_rows, rows - first), packed + first * padded);
+    pack_dot_row(args.x[row], args.inputs, kType, row - first, lesser(pass_rows, rows - first),
+                 packed + first * padded);
   }
   // A tile's weight rows come from far-apart parts of the task: several long streams get more of the memory's
   // bandwidth than one.
@@ -33,10 +34,9 @@ void multiply_few(const Linear& args) {
         with_count<kDotRows>(lesser(pass_rows, rows - first), [&](auto tile_rows) {
           constexpr int kRows = decltype(tile_rows)::value;
           with_count<dot_columns(kRows)>(count, [&](auto tile_columns) {
-            dot_tile<kType, kRows, decltype(tile_columns)::value>(packed + first * padded, weights, args.inputs,
-                                                                  first ? 0 : kAheadBytes,
-                                                                  args.out + first * args.outputs + output,
-                                                                  args.outputs, gap);
+            dot_tile<kType, kRows, decltype(tile_columns)::value>(
+                packed + first * padded, weights, args.inputs, first ? 0 : kAheadBytes,
+                args.out + first * args.outputs + output, args.outputs, gap);
           });
         });
       }
@@ -52,7 +52,11 @@ void multiply_few(const Linear& args) {
 class BlockPrefetcher {
  public:
   BlockPrefetcher(const char* first, int64_t stride, int64_t rows, int64_t bytes, int64_t steps)
-      : first_(first), stride_(stride), rows_(rows), bytes_(bytes), lines_(ceil_div(rows * ceil_div(bytes, 64), steps)) {}
+      : first_(first),
+        stride_(stride),
+        rows_(rows),
+        bytes_(bytes),
+        lines_(ceil_div(rows * ceil_div(bytes, 64), steps)) {}
 
   void step() {
     for (int64_t line = 0; line < lines_ && row_ < rows_; ++line) {
@@ -71,11 +75,13 @@ template <Dtype kType>
 void transpose_weights(const Linear& args, int64_t first, int64_t k, int64_t depth, float* panel, int64_t pitch) {
   constexpr int kBytes = float_bytes(kType), kPerLane = 4 / kBytes;
   const char* rows[kLanes];
-  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = args.weight(lesser(first + lane, args.outputs - 1)) + k * kBytes;
+  for (int lane = 0; lane < kLanes; ++lane)
+    rows[lane] = args.weight(lesser(first + lane, args.outputs - 1)) + k * kBytes;
   int64_t at = 0;
   for (; at + 4 * kPerLane <= depth; at += 4 * kPerLane) {
     Floats block[4];
-    SPECOPS_UNROLL for (int i = 0; i < 4; ++i) block[i] = gather_quads([&](int q) { return rows[4 * q + i] + at * kBytes; });
+    SPECOPS_UNROLL for (int i = 0; i < 4; ++i) block[i] =
+        gather_quads([&](int q) { return rows[4 * q + i] + at * kBytes; });
     transpose_quads(block);
     SPECOPS_UNROLL for (int i = 0; i < 4 * kPerLane; ++i) {
       Floats values = block[i / kPerLane];
@@ -126,11 +132,12 @@ void multiply_many(const Linear& args, int64_t first_row, int rows) {
         const bool last = k + depth == inputs;
         const int64_t next_k = last ? 0 : k + depth, next_depth = lesser(chunk, inputs - next_k);
         const int64_t next = last ? lesser(begin + ahead_outputs, args.outputs - 1) : begin;
-        BlockPrefetcher ahead = args.transposed
-            ? BlockPrefetcher(args.weight(next_k) + next * kBytes, stride, next_depth, outputs * kBytes, tiles)
-            : BlockPrefetcher(args.weight(next) + next_k * kBytes, stride, outputs, next_depth * kBytes, tiles);
+        BlockPrefetcher ahead =
+            args.transposed
+                ? BlockPrefetcher(args.weight(next_k) + next * kBytes, stride, next_depth, outputs * kBytes, tiles)
+                : BlockPrefetcher(args.weight(next) + next_k * kBytes, stride, outputs, next_depth * kBytes, tiles);
         outer_product<true>({x + k, x_pitch, 1, panel, pitch, sums, pitch, depth, k > 0}, rows,
-                      int(round_up(outputs, kLanes)), [&] { ahead.step(); });
+                            int(round_up(outputs, kLanes)), [&] { ahead.step(); });
       }
       float* bias = panel;
       for (int64_t j = 0; j < outputs; ++j) bias[j] = args.bias.get(begin + j, 0);

@@ -115,9 +115,8 @@ class CpuRows {
       read_logits(law.row, piece);
       for (int i = 0; i < piece.padded; i += kLanes) {
         const Floats weight = weights(law, piece.at(i));
-        for_each_bit(lane_bits(weight >= least), [&](int lane) {
-          candidates_[count++] = {order_key(piece.values[i + lane]), weight[lane]};
-        });
+        for_each_bit(lane_bits(weight >= least),
+                     [&](int lane) { candidates_[count++] = {order_key(piece.values[i + lane]), weight[lane]}; });
       }
     });
     double wanted = top_p * total;
@@ -259,7 +258,8 @@ class CpuRows {
   }
 
   static bool reaches(const Piece& piece, int i, float floor) {
-    const Floats top = vmax(vmax(piece.at(i), piece.at(i + kLanes)), vmax(piece.at(i + 2 * kLanes), piece.at(i + 3 * kLanes)));
+    const Floats top =
+        vmax(vmax(piece.at(i), piece.at(i + kLanes)), vmax(piece.at(i + 2 * kLanes), piece.at(i + 3 * kLanes)));
     return lane_bits(top >= floor);
   }
 

@@ -84,7 +84,8 @@ class GpuRows {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) {
         const float pattern = float(bit_cast<int32_t>(float(int32_t(token_bits(key, uint32_t(first + i)) >> 1))));
-        hopeful |= unsigned(logits[i] >= law.floor && law.log_weight(logits[i]) + gumbel_bound(pattern) >= to_beat) << i;
+        hopeful |= unsigned(logits[i] >= law.floor && law.log_weight(logits[i]) + gumbel_bound(pattern) >= to_beat)
+                   << i;
       }
       for (; hopeful; hopeful &= hopeful - 1) {
         const int i = __ffs(hopeful) - 1;

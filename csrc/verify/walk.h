@@ -145,7 +145,8 @@ class Walk {
   }
 
   SPECOPS_RULE Decision follow(int node, int emitted) const {
-    const int child = rows_.first_where(node + 1, count_, [&](int i) { return parent(i) == node && token(i) == emitted; });
+    const int child =
+        rows_.first_where(node + 1, count_, [&](int i) { return parent(i) == node && token(i) == emitted; });
     return {emitted, child < count_ ? child : -1};
   }
 

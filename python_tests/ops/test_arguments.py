@@ -36,7 +36,11 @@ REFUSALS = [
     ("verify", dict(seeds=None), "seeds must be given with temperature"),
     ("verify", dict(positions=None), "positions must be given with temperature"),
     ("verify", dict(max_len=0), "max_len must be from 1 to 65536, got 0"),
-    ("verify", dict(drawn="greedy"), "drawn must be 'fixed', 'with_replacement' or 'without_replacement', got 'greedy'"),
+    (
+        "verify",
+        dict(drawn="greedy"),
+        "drawn must be 'fixed', 'with_replacement' or 'without_replacement', got 'greedy'",
+    ),
     ("verify", dict(rule="typical"), "rule must be 'token'"),
     ("verify", dict(draft_probs=None), "draft_probs must be given with drawn='without_replacement'"),
     ("verify", dict(allowed=torch.zeros(5, 1).int()), "allowed must have shape [T=5, ceil(V / 32)=2], got [5, 1]"),
@@ -77,19 +81,19 @@ def test_the_typed_function_and_its_twin_have_the_schemas_arguments(op):
 
 
 RELEASED_SCHEMAS = [
-    'tree_mask(Tensor parents, Tensor cu_nodes, SymInt max_nodes) -> (Tensor mask, Tensor depth)',
-    'kv_append(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor block_table, Tensor prefix_lens, '
-    'Tensor cu_nodes, *, Tensor? k_scale=None, Tensor? v_scale=None) -> ()',
-    'tree_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor prefix_lens, Tensor '
-    'cu_nodes, Tensor? mask=None, *, float? scale=None, int window=0, float softcap=0., Tensor? sinks=None, Tensor? '
-    'k_scale=None, Tensor? v_scale=None) -> (Tensor out, Tensor lse)',
-    'kv_compact(Tensor(a!)[] caches, Tensor block_table, Tensor prefix_lens, Tensor path, Tensor lengths) -> ()',
-    'verify(Tensor logits, Tensor tokens, Tensor parents, Tensor cu_nodes, SymInt max_len, *, Tensor? '
-    'temperature=None, Tensor? seeds=None, Tensor? positions=None, Tensor? top_k=None, Tensor? top_p=None, Tensor? '
+    "tree_mask(Tensor parents, Tensor cu_nodes, SymInt max_nodes) -> (Tensor mask, Tensor depth)",
+    "kv_append(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor block_table, Tensor prefix_lens, "
+    "Tensor cu_nodes, *, Tensor? k_scale=None, Tensor? v_scale=None) -> ()",
+    "tree_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor prefix_lens, Tensor "
+    "cu_nodes, Tensor? mask=None, *, float? scale=None, int window=0, float softcap=0., Tensor? sinks=None, Tensor? "
+    "k_scale=None, Tensor? v_scale=None) -> (Tensor out, Tensor lse)",
+    "kv_compact(Tensor(a!)[] caches, Tensor block_table, Tensor prefix_lens, Tensor path, Tensor lengths) -> ()",
+    "verify(Tensor logits, Tensor tokens, Tensor parents, Tensor cu_nodes, SymInt max_len, *, Tensor? "
+    "temperature=None, Tensor? seeds=None, Tensor? positions=None, Tensor? top_k=None, Tensor? top_p=None, Tensor? "
     'min_p=None, Tensor? allowed=None, Tensor? stop_tokens=None, Tensor? max_tokens=None, str drawn="fixed", str '
     'rule="token", Tensor? draft_probs=None, Tensor? draft_rows=None, Tensor? draft_columns=None) -> (Tensor tokens, '
-    'Tensor path, Tensor lengths, Tensor status)',
-    'linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor',
+    "Tensor path, Tensor lengths, Tensor status)",
+    "linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
 ]
 
 

@@ -136,7 +136,9 @@ def test_random_batches_match_the_reference(backend, seed):
 )
 def test_wide_heads(backend, dims, layout, stored):
     rng = random.Random(0)
-    check(backend, cases.paged_batch([5, 1], [70, 3], 16, rng), rng, "tree", (4, 1), dims, torch.float16, stored, layout)
+    check(
+        backend, cases.paged_batch([5, 1], [70, 3], 16, rng), rng, "tree", (4, 1), dims, torch.float16, stored, layout
+    )
 
 
 @pytest.mark.native

@@ -144,7 +144,9 @@ print((peak() - before) / logits.nbytes)
 
 
 def test_importing_loads_only_torch():
-    code = "import sys, specops; print({'triton', 'transformers', 'specops.decoding', 'specops._host'} & {*sys.modules})"
+    code = (
+        "import sys, specops; print({'triton', 'transformers', 'specops.decoding', 'specops._host'} & {*sys.modules})"
+    )
     assert python(code) == "set()"
 
 
@@ -155,7 +157,9 @@ def test_the_op_library_is_free_of_python():
 
 
 def test_the_instruction_set_can_be_forced_but_not_invented():
-    code = "import torch, specops; specops.linear(torch.ones(1), torch.ones(1, 1)); print(specops._library.active_isa())"
+    code = (
+        "import torch, specops; specops.linear(torch.ones(1), torch.ones(1, 1)); print(specops._library.active_isa())"
+    )
     weakest = "sse2" if _library.active_isa() != "neon" else "neon"
     assert python(code, SPECOPS_ISA=weakest) == weakest
     assert "SPECOPS_ISA must be one that this CPU has" in python(code, SPECOPS_ISA="mmx")

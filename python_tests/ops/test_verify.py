@@ -149,7 +149,11 @@ def test_a_seed_gives_one_text_alone_in_a_batch_and_under_any_fixed_tree(backend
         text, count = [], len(tokens)
         while len(text) < 12:
             options = sampling(neighbours + 1, seed=7 - neighbours, position=100 + len(text))
-            batch = ints(tokens * (neighbours + 1)), ints(parents * (neighbours + 1)), bounds([count] * (neighbours + 1))
+            batch = (
+                ints(tokens * (neighbours + 1)),
+                ints(parents * (neighbours + 1)),
+                bounds([count] * (neighbours + 1)),
+            )
             emitted, _, lengths, _ = backend.verify(torch.zeros(len(batch[0]), 3), *batch, 3, **options)
             text += emitted[-1, : lengths[-1]].tolist()
         return text[:12]
@@ -165,7 +169,9 @@ def test_the_noise_is_frozen():
     key = noise.stream_key(7, 100, noise.FIXED, 0)
     assert key == 0x856F8D43E20F854C
     assert noise.token_bits(key, torch.tensor([0, 1, 128255])).tolist() == [2109123239, 3648007021, 3035441683]
-    assert noise.gumbel(key, torch.tensor([0, 1, 128255])).tolist() == pytest.approx([0.392388, -0.638118, -0.204335], abs=1e-6)
+    assert noise.gumbel(key, torch.tensor([0, 1, 128255])).tolist() == pytest.approx(
+        [0.392388, -0.638118, -0.204335], abs=1e-6
+    )
     assert noise.stream_key(-1, 2**40, noise.ACCEPT, 3) == 0x3F664C15B19A65A1
 
 

@@ -124,7 +124,9 @@ def draw_tree(roots, drawn):
         children = [node for node, above in enumerate(PARENTS) if above == parent]
         q = DRAFT[tokens[:, parent]]
         chosen = q.topk(len(children)).indices if drawn == "fixed" else None
-        tokens[:, children] = torch.multinomial(q, len(children), drawn == "with_replacement") if chosen is None else chosen
+        tokens[:, children] = (
+            torch.multinomial(q, len(children), drawn == "with_replacement") if chosen is None else chosen
+        )
     return tokens
 
 

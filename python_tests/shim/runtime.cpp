@@ -247,7 +247,9 @@ extern "C" void shim_configure(bool enabled, bool dry_run, int multiprocessors, 
 }
 
 // Field `field` of the launches since shim_configure, or -1 past their end.
-extern "C" int64_t shim_launch_field(size_t field) { return field < shim::launches.size() ? shim::launches[field] : -1; }
+extern "C" int64_t shim_launch_field(size_t field) {
+  return field < shim::launches.size() ? shim::launches[field] : -1;
+}
 
 // Makes ASan report any read of a range.
 extern "C" void shim_forbid(void* start, size_t bytes, bool forbidden) {

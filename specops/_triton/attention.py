@@ -95,7 +95,11 @@ def plan(
     key_main = max(_power_of_two(key_dim + 1) // 2, 16)
     key_rest = max(_power_of_two(key_dim - key_main), 16) if key_dim > key_main else 0
     block_v = max(_power_of_two(value_dim), 16)
-    same_memory = (k_cache.data_ptr(), k_cache.stride(), k_cache.dtype) == (v_cache.data_ptr(), v_cache.stride(), v_cache.dtype)
+    same_memory = (k_cache.data_ptr(), k_cache.stride(), k_cache.dtype) == (
+        v_cache.data_ptr(),
+        v_cache.stride(),
+        v_cache.dtype,
+    )
     if chip.arch < 89:
         k_cache, v_cache = (c.view(torch.uint8) if c.dtype == torch.float8_e4m3fn else c for c in (k_cache, v_cache))
 

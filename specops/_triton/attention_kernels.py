@@ -128,7 +128,16 @@ def _attend_tile(
 
 # Sizes that change from step to step must not cause a new compilation.
 @triton.jit(
-    do_not_specialize=["rows", "requests", "pages", "capacity", "words", "window", "table_row_stride", "mask_row_stride"],
+    do_not_specialize=[
+        "rows",
+        "requests",
+        "pages",
+        "capacity",
+        "words",
+        "window",
+        "table_row_stride",
+        "mask_row_stride",
+    ],
     do_not_specialize_on_alignment=["block_table", "prefix_lens", "cu_nodes", "mask", "sinks", "k_scale", "v_scale"],
 )
 def attend(

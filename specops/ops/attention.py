@@ -47,7 +47,9 @@ def tree_attention(
 
 
 @torch.library.register_fake("specops::tree_attention")
-def _tree_attention_fake(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+def _tree_attention_fake(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
     return q.new_empty((*q.shape[:2], v_cache.shape[3])), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 

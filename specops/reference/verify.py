@@ -114,7 +114,9 @@ def verify(
             return [], [], 2
         while node >= 0 and len(emitted) < max_len:
             row = logits[rows[node]].double()
-            masked = row if allowed is None else row.masked_fill(~unpack_bits(allowed[rows[node]])[:vocabulary], -math.inf)
+            masked = (
+                row if allowed is None else row.masked_fill(~unpack_bits(allowed[rows[node]])[:vocabulary], -math.inf)
+            )
             if row.isnan().any() or masked.max() == -math.inf:
                 return emitted, path, -1
             p = filtered_law(masked, *filters)
