@@ -28,7 +28,7 @@ def bounds(counts):
 
 
 def bits(tensor):
-    return tensor.contiguous().view(torch.uint8)
+    return tensor.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
 
 
 def same_bits(a, b):

@@ -1,0 +1,40 @@
+// specops._host: objects that live on the host between steps. specops/_host.pyi has their types.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "host/tree_grower.h"
+
+namespace specops {
+namespace {
+
+template <class T>
+using Rows = std::vector<std::vector<T>>;
+
+void observe(TreeGrower& grower, const Rows<int>& emitted, const Rows<int>& tokens, const Rows<float>& probabilities) {
+  std::vector<Recycler::Guesses> guesses(tokens.size());
+  for (size_t row = 0; row < tokens.size(); ++row) {
+    for (size_t i = 0; i < tokens[row].size(); ++i) guesses[row].at(i) = {tokens[row][i], probabilities.at(row).at(i)};
+  }
+  grower.observe(emitted, guesses);
+}
+
+void add_sequence(TreeGrower& grower, const std::vector<int>& tokens, int prompt_length, float temperature,
+                  int64_t seed) {
+  grower.add_sequence(tokens, {prompt_length, temperature, seed});
+}
+
+}  // namespace
+}  // namespace specops
+
+PYBIND11_MODULE(_host, module) {
+  using specops::TreeGrower;
+  module.attr("GUESSES") = specops::Recycler::kWidth;
+  pybind11::class_<TreeGrower>(module, "TreeGrower")
+      .def(pybind11::init())
+      .def("start", &TreeGrower::start)
+      .def("add_sequence", &specops::add_sequence)
+      .def("grow", &TreeGrower::grow)
+      .def("keep", &TreeGrower::keep)
+      .def("observe", &specops::observe)
+      .def_property_readonly("weights", [](const TreeGrower& grower) { return grower.predictor.weights; });
+}

@@ -1,0 +1,67 @@
+// Token Recycling: remembers the target's likeliest tokens after every node that it scored, accepted or not.
+#pragma once
+
+#include "host/context.h"
+
+namespace specops {
+
+class Recycler {
+ public:
+  static constexpr int kOrders = 3;  // rows are kept for the last token, the last two and the last three
+  static constexpr int kWidth = 8;
+
+  struct Guess {
+    int token;
+    float probability;  // 0: no guess
+  };
+  using Guesses = std::array<Guess, kWidth>;
+
+  // Null if those `order` tokens were never scored, or their row has been taken by others.
+  const Guesses* find(const Context& context, int order) const {
+    if (order > context.size()) return nullptr;
+    const uint64_t key = context.hash(order);
+    const Row& row = rows_[slot(key, order)];
+    return row.key == key ? &row.guesses : nullptr;
+  }
+
+  // A row is a running mean, so nodes that share a context do not race for it.
+  void record(const Context& context, const Guesses& guesses) {
+    for (int order = 1; order <= std::min(kOrders, context.size()); ++order) {
+      const uint64_t key = context.hash(order);
+      Row& row = rows_[slot(key, order)];
+      if (row.key != key) row = {key, 0, {}};
+      row.count = std::min(row.count + 1, kMemory);
+      blend(row.guesses, guesses, 1.0f / float(row.count));
+    }
+  }
+
+ private:
+  static constexpr size_t kSlots = 1 << 16;  // for each order: 15 MB in all, whatever the vocabulary and the traffic
+  static constexpr int kMemory = 5;
+
+  struct Row {
+    uint64_t key;
+    int count;
+    Guesses guesses;
+  };
+
+  static size_t slot(uint64_t key, int order) { return (order - 1) * kSlots + key % kSlots; }
+
+  static void blend(Guesses& kept, const Guesses& fresh, float share) {
+    std::array<Guess, 2 * kWidth> both{};
+    auto end = both.begin();
+    for (const Guess& guess : kept) *end++ = {guess.token, guess.probability * (1 - share)};
+    for (const Guess& guess : fresh) {
+      if (!(guess.probability > 0)) continue;
+      const auto same = std::find_if(both.begin(), end, [&](const Guess& other) { return other.token == guess.token; });
+      if (same == end) *end++ = {guess.token, 0};
+      same->probability += guess.probability * share;
+    }
+    std::partial_sort_copy(both.begin(), end, kept.begin(), kept.end(),
+                           [](const Guess& a, const Guess& b) { return a.probability > b.probability; });
+  }
+
+  std::vector<Row> rows_ = std::vector<Row>(kOrders * kSlots);
+};
+
+}  // namespace specops

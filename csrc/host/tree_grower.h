@@ -1,0 +1,136 @@
+// Grows a batch's draft trees best first from the predictor's chances, and learns from each step.
+#pragma once
+
+#include <queue>
+#include <stdexcept>
+#include <utility>
+
+#include "common/views.h"
+#include "host/predictor.h"
+
+namespace specops {
+
+class TreeGrower {
+ public:
+  struct Sampling {
+    int prompt_length;
+    float temperature;
+    int64_t seed;
+  };
+  using Tree = std::pair<std::vector<int>, std::vector<int>>;  // tokens and parents, without the root, which is -1
+
+  // Forgets the last batch's text. The recycled guesses and the weights stay.
+  void start() {
+    index_ = SuffixIndex();
+    sampling_.clear();
+    nodes_.clear();
+    roots_ = 0;
+  }
+
+  void add_sequence(const std::vector<int>& tokens, Sampling sampling) {
+    if (tokens.empty()) throw std::invalid_argument("a sequence must hold a token");
+    const int sequence = index_.add_sequence();
+    sampling_.push_back(sampling);
+    for (const int token : tokens) index_.append(sequence, token);
+  }
+
+  // Finds the `budget` nodes over all `sequences` that are likeliest to be accepted, each tree within its depth.
+  // Returns those chances, falling. A node comes after its parent, so any number of the first ones form trees.
+  std::vector<float> grow(const std::vector<int>& sequences, const std::vector<int>& depths, int budget) {
+    if (sequences.size() != depths.size()) throw std::invalid_argument("each sequence must have a depth");
+    nodes_.clear();
+    roots_ = 0;
+    for (const int sequence : sequences) {
+      nodes_.push_back({Context(index_[sequence]), sequence, int(roots_++), -1, -1, 0, 1});
+    }
+    std::priority_queue<Bud> buds;
+    const auto expand = [&](size_t at) {
+      const Node& node = nodes_[at];
+      if (node.depth >= depths[node.tree]) return;
+      for (const auto& candidate : predict(node.context, node.sequence, node.depth)) {
+        const float chance = node.chance * candidate.chance;
+        if (chance >= kLeastChance) buds.push({chance, int(at), candidate.token});
+      }
+    };
+    for (size_t root = 0; root < roots_; ++root) expand(root);
+    std::vector<float> chances;
+    std::vector<int> sizes(roots_, 1);
+    while (!buds.empty() && int(chances.size()) < budget) {
+      const auto [chance, at, token] = buds.top();
+      buds.pop();
+      const Node parent = nodes_[at];
+      if (++sizes[parent.tree] > kMaxNodes) continue;
+      nodes_.push_back({parent.context.then(token), parent.sequence, parent.tree, at, token, parent.depth + 1, chance});
+      chances.push_back(chance);
+      expand(nodes_.size() - 1);
+    }
+    return chances;
+  }
+
+  // Keeps the first `count` of the grown nodes, and returns each sequence's tree.
+  std::vector<Tree> keep(size_t count) {
+    nodes_.erase(nodes_.begin() + std::min(nodes_.size(), roots_ + count), nodes_.end());
+    std::vector<Tree> trees(roots_);
+    std::vector<int> place(nodes_.size(), -1);
+    for (size_t at = roots_; at < nodes_.size(); ++at) {
+      auto& [tokens, parents] = trees[nodes_[at].tree];
+      place[at] = int(tokens.size());
+      tokens.push_back(nodes_[at].token);
+      parents.push_back(place[nodes_[at].parent]);
+    }
+    return trees;
+  }
+
+  // `guesses` has a row for each kept node, in the packed order: tree by tree, the root first.
+  void observe(const std::vector<std::vector<int>>& emitted, const std::vector<Recycler::Guesses>& guesses) {
+    if (emitted.size() != roots_ || guesses.size() != nodes_.size()) {
+      throw std::invalid_argument("observe must get a run for each tree, and guesses for each node");
+    }
+    // Learn first: afterwards the index and the recycler know the answers.
+    for (size_t tree = 0; tree < roots_; ++tree) {
+      Context context = nodes_[tree].context;
+      for (size_t depth = 0; depth < emitted[tree].size(); context = context.then(emitted[tree][depth++])) {
+        predictor.learn(predict(context, nodes_[tree].sequence, int(depth)), emitted[tree][depth]);
+      }
+    }
+    for (size_t tree = 0; tree < roots_; ++tree) {
+      for (const int token : emitted[tree]) index_.append(nodes_[tree].sequence, token);
+    }
+    std::stable_sort(nodes_.begin(), nodes_.end(), [](const Node& a, const Node& b) { return a.tree < b.tree; });
+    // Backwards, so that the likeliest nodes are the newest in a row's running mean.
+    for (size_t row = nodes_.size(); row-- > 0;) recycler_.record(nodes_[row].context, guesses[row]);
+    nodes_.clear();
+    roots_ = 0;
+  }
+
+  Predictor predictor;
+
+ private:
+  static constexpr float kLeastChance = 0.002f;
+
+  struct Node {
+    Context context;
+    int sequence, tree, parent, token, depth;
+    float chance;
+  };
+
+  struct Bud {
+    float chance;
+    int parent, token;
+    bool operator<(const Bud& other) const { return chance < other.chance; }
+  };
+
+  std::vector<Predictor::Candidate> predict(const Context& context, int sequence, int depth) const {
+    const auto [prompt_length, temperature, seed] = sampling_[sequence];
+    const uint64_t key = stream_key(seed, index_[sequence].size() - 1 + depth, Purpose::fixed, 0);
+    return predictor.predict({context, sequence, prompt_length, temperature, key}, index_, recycler_);
+  }
+
+  SuffixIndex index_;
+  Recycler recycler_;
+  std::vector<Sampling> sampling_;
+  std::vector<Node> nodes_;  // the roots, then the others in the order grown
+  size_t roots_ = 0;
+};
+
+}  // namespace specops

@@ -1,0 +1,54 @@
+"""A paged KV cache that grows on demand."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+PAGE_SIZE = 64
+
+
+class PagedCache:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.layers: dict[int, tuple[Tensor, ...]] = {}  # keys and values, each [pages, PAGE_SIZE, heads, dim]
+        self.pages = 0
+        self.free: list[int] = []
+        self.owned: defaultdict[int, list[int]] = defaultdict(list)
+
+    def block_table(self, owners: Sequence[int], lengths: Sequence[int]) -> Tensor:
+        """Gives each owner pages for that many positions."""
+        rows = [self.owned[owner] for owner in owners]
+        missing = [max(-(-length // PAGE_SIZE) - len(row), 0) for row, length in zip(rows, lengths, strict=True)]
+        if sum(missing) > len(self.free):
+            self._grow(self.pages + max(sum(missing) - len(self.free), self.pages // 2))
+        for row, count in zip(rows, missing, strict=True):
+            row.extend(self.free.pop() for _ in range(count))
+        width = max(map(len, rows))
+        return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int32, device=self.device)
+
+    def release(self, owner: int) -> None:
+        self.free += self.owned.pop(owner, [])
+
+    def layer(self, index: int, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        """A layer's caches, made on first use to hold rows like `k` and `v`."""
+        if index not in self.layers:
+            self.layers[index] = self._empty(k), self._empty(v)
+        return self.layers[index]
+
+    def tensors(self) -> list[Tensor]:
+        return [cache for pair in self.layers.values() for cache in pair]
+
+    def _empty(self, like: Tensor) -> Tensor:
+        # Head by head within a page, so that attention reads long runs.
+        heads, dim = like.shape[-2:]
+        return like.new_empty(self.pages, heads, PAGE_SIZE, dim).transpose(1, 2)
+
+    def _grow(self, pages: int) -> None:
+        used, self.pages = self.pages, pages
+        self.free += range(pages - 1, used - 1, -1)
+        for index, old in self.layers.items():
+            self.layers[index] = tuple(map(self._empty, old))
+            for larger, cache in zip(self.layers[index], old, strict=True):
+                larger[:used] = cache

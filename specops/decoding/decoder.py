@@ -1,0 +1,155 @@
+"""The decoding loop: the example to follow when calling the ops from an engine of your own."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specops.decoding.auto_drafter import AutoDrafter
+from specops.decoding.cache import PagedCache
+from specops.decoding.drafter import Draft, Drafter, NoDrafter
+from specops.decoding.model_drafter import ModelDrafter
+from specops.decoding.request import Request, Sampling, make_requests, sampling_controls, token_ids
+from specops.decoding.runner import Runner
+from specops.decoding.trees import Trees, pack
+from specops.ops.kv_cache import kv_compact
+from specops.ops.tree import tree_mask
+from specops.ops.verify import verify
+
+
+@dataclass
+class Generation:
+    tokens: list[int] = field(default_factory=list)  # the new ones, with the stop token
+    steps: int = 0  # target passes after the prefill
+
+
+class Decoder:
+    """Decodes a transformers causal language model with token trees. The model itself is left as it was.
+
+    `drafter` is "auto" (needs no second model), None (plain decoding), a smaller transformers model, or a `Drafter`.
+    A decoder runs one batch at a time.
+    """
+
+    def __init__(self, model: Any, drafter: Any = "auto") -> None:
+        self._runner = Runner(model)
+        self._drafter = _make_drafter(drafter, self._runner.vocabulary)
+        self._model = model
+        self._batch: object = None
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        seed: int | Sequence[int] = 0,
+        stop_tokens: Sequence[int] | None = None,
+    ) -> list[Generation]:
+        """Decodes the prompts as one ragged batch. A seed gives the same text whatever the drafter and the batch.
+
+        `seed` is one number for all prompts, or one for each. `stop_tokens=None` means the model's own.
+        """
+        runs = self.stream(
+            prompts, max_new_tokens,
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop_tokens=stop_tokens,
+        )  # fmt: skip
+        results = [Generation() for _ in prompts]
+        for index, tokens in runs:
+            results[index].steps += bool(results[index].tokens)
+            results[index].tokens += tokens
+        return results
+
+    def stream(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        seed: int | Sequence[int] = 0,
+        stop_tokens: Sequence[int] | None = None,
+    ) -> Iterator[tuple[int, list[int]]]:
+        """As `generate`, but yields (prompt's index, new tokens) after the prefill and after each step."""
+        runner, sampling = self._runner, Sampling(temperature, top_k, top_p, min_p)
+        requests = make_requests(prompts, max_new_tokens, sampling, seed, runner.vocabulary, runner.positions)
+        if stop_tokens is None:
+            own = self._model.generation_config.eos_token_id
+            stops = [] if own is None else [own] if isinstance(own, int) else list(own)
+        else:
+            stops = token_ids("stop_tokens", stop_tokens, runner.vocabulary)
+        return self._run(requests if max_new_tokens else [], runner.tensor(stops))
+
+    def _run(self, requests: list[Request], stops: Tensor) -> Iterator[tuple[int, list[int]]]:
+        cache = PagedCache(self._runner.device)
+        advance = self._prefill
+        self._batch = batch = object()
+        while requests:
+            if self._batch is not batch:
+                raise RuntimeError("this stream cannot go on: its Decoder has since started another batch")
+            with torch.inference_mode():
+                emitted = advance(requests, cache, stops)
+            for request, tokens in zip(requests, emitted, strict=True):
+                if not request.room:
+                    cache.release(request.index)
+                yield request.index, tokens
+            requests, advance = [request for request in requests if request.room], self._step
+
+    def _prefill(self, requests: list[Request], cache: PagedCache, stops: Tensor) -> list[list[int]]:
+        logits = self._runner.read(cache, {request.index: (0, request.tokens) for request in requests})
+        emitted, _, _ = self._emit(requests, self._pack(requests, [Draft()] * len(requests)), logits, stops)
+        self._drafter.start(requests)
+        return emitted
+
+    def _step(self, requests: list[Request], cache: PagedCache, stops: Tensor) -> list[list[int]]:
+        trees = self._pack(requests, self._drafter.propose(requests))
+        mask, depth = tree_mask(trees.parents, trees.cu_nodes, trees.max_nodes)
+        prefixes = [len(request.tokens) - 1 for request in requests]
+        step = self._runner.plan(cache, [request.index for request in requests], prefixes, trees.bounds, mask)
+        # Each layer calls kv_append and tree_attention: see runner.attend.
+        logits = self._runner.logits(step, trees.tokens, step.prefix_lens[trees.owners] + depth)
+        emitted, path, lengths = self._emit(requests, trees, logits, stops)
+        kv_compact(cache.tensors(), step.block_table, step.prefix_lens, path, lengths)
+        self._drafter.observe(emitted, logits)
+        return emitted
+
+    def _pack(self, requests: list[Request], drafts: Sequence[Draft]) -> Trees:
+        return pack(requests, drafts, self._runner.vocabulary, self._runner.device)
+
+    def _emit(
+        self, requests: list[Request], trees: Trees, logits: Tensor, stops: Tensor
+    ) -> tuple[list[list[int]], Tensor, Tensor]:
+        tokens, path, lengths, status = verify(
+            logits, trees.tokens, trees.parents, trees.cu_nodes, trees.max_nodes,
+            stop_tokens=stops.expand(len(requests), -1),
+            max_tokens=self._runner.tensor([request.room for request in requests]),
+            **sampling_controls(requests, logits.device),
+        )  # fmt: skip
+        emitted = [[token for token in run if token >= 0] for run in tokens.tolist()]
+        for request, run, state in zip(requests, emitted, status.tolist(), strict=True):
+            request.tokens += run
+            request.room = 0 if state else request.room - len(run)
+            if state < 0:
+                raise FloatingPointError(
+                    f"the model's logits for prompts[{request.index}] hold a NaN, or nothing finite, "
+                    f"after {len(request.tokens)} tokens"
+                )
+        return emitted, path, lengths
+
+
+def _make_drafter(drafter: Any, vocabulary: int) -> Drafter:
+    if drafter is None:
+        return NoDrafter()
+    if isinstance(drafter, Drafter):
+        return drafter
+    if isinstance(drafter, torch.nn.Module):
+        return ModelDrafter(drafter, vocabulary)
+    if drafter == "auto":
+        return AutoDrafter()
+    raise ValueError(f'drafter must be "auto", None, a transformers model or a specops.Drafter, got {drafter!r}')

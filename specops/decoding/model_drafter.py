@@ -1,0 +1,76 @@
+"""Chains drafted by a smaller model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from specops.decoding.cache import PagedCache
+from specops.decoding.drafter import Draft, Drafter
+from specops.decoding.request import Request, sampling_controls
+from specops.decoding.runner import Runner
+from specops.ops.verify import verify
+
+MAX_DEPTH = 6
+LEAST_CONFIDENCE = 0.4  # a chain ends once the small model gives it less than this
+
+
+class ModelDrafter(Drafter):
+    def __init__(self, model: Any, target_vocabulary: int) -> None:
+        self.runner = Runner(model)
+        self.target_vocabulary = target_vocabulary
+        self.start([])
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self.cache = PagedCache(self.runner.device)
+        # For each request: how many of its tokens are cached, and the guesses cached after them.
+        self.cached: dict[int, tuple[int, list[int]]] = {}
+
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        chains: dict[int, list[int]] = {request.index: [] for request in requests}
+        for finished in self.cached.keys() - chains.keys():
+            self.cache.release(finished)
+        unread = {request.index: self._unread(request) for request in requests}
+        confidence = dict.fromkeys(chains, 1.0)
+        growing = list(requests)
+        for depth in range(MAX_DEPTH):
+            growing = [
+                request
+                for request in growing
+                if confidence[request.index] >= LEAST_CONFIDENCE
+                and depth < min(request.room - 1, self.runner.positions - len(request.tokens) + 1)
+            ]
+            if not growing:
+                break
+            guesses = self._guess(growing, {request.index: unread[request.index] for request in growing}, depth)
+            for request, (token, probability) in zip(growing, guesses, strict=True):
+                chain = chains[request.index]
+                self.cached[request.index] = len(request.tokens), chain.copy()
+                unread[request.index] = len(request.tokens) + depth, [token]
+                confidence[request.index] *= probability if token >= 0 else 0
+                chain += [token] * (token >= 0)
+        return [Draft(chain) for chain in chains.values()]
+
+    def _unread(self, request: Request) -> tuple[int, list[int]]:
+        length, guesses = self.cached.get(request.index, (0, []))
+        for guess, token in zip(guesses, request.tokens[length:-1], strict=False):
+            if guess != token:
+                break
+            length += 1
+        # Sister models often pad their vocabularies to different sizes.
+        return length, [min(token, self.runner.vocabulary - 1) for token in request.tokens[length:]]
+
+    def _guess(
+        self, requests: Sequence[Request], unread: dict[int, tuple[int, list[int]]], depth: int
+    ) -> list[tuple[int, float]]:
+        """Each request's next token (-1 after a NaN) and its probability."""
+        logits = self.runner.read(self.cache, unread)[:, : self.target_vocabulary]
+        # Drawn with the very noise that the target will use, so the two agree far more often than by chance.
+        controls = sampling_controls(requests, logits.device)
+        if controls:
+            controls["positions"] += depth
+        rows = torch.arange(len(requests) + 1, device=logits.device)
+        roots = torch.full_like(rows[1:], -1)
+        tokens = verify(logits, roots, roots, rows, 1, **controls)[0]
+        probabilities = logits.float().softmax(-1).gather(1, tokens.clamp(min=0))
+        return list(zip(tokens.flatten().tolist(), probabilities.flatten().tolist(), strict=True))

@@ -1,0 +1,108 @@
+"""A prompt on its way through the loop, and the checks on what `generate` was given."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+    def __post_init__(self) -> None:
+        whole_number("top_k", self.top_k, -(2**31), 2**31 - 1)
+        for name, most in (("temperature", math.inf), ("top_p", 1), ("min_p", 1)):
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Real) or not 0 <= float(value) <= most or value == math.inf:
+                wanted = "from 0 to 1" if most == 1 else "finite, and 0 or more"
+                raise ValueError(f"{name} must be a number, {wanted}, got {value!r}")
+
+
+@dataclass
+class Request:
+    """Drafters read these fields, and must not change them."""
+
+    index: int  # among the call's prompts
+    tokens: list[int]  # the prompt, then the output; the last one is the next tree's root
+    prompt_length: int
+    room: int  # tokens that it may still emit
+    sampling: Sampling
+    seed: int
+
+
+def sampling_controls(requests: Sequence[Request], device: torch.device) -> dict[str, Any]:
+    """`verify`'s sampling arguments, for trees rooted at the requests' last tokens."""
+    if not any(request.sampling.temperature for request in requests):
+        return {}
+
+    def column(values: Iterable[float], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(list(values), dtype=dtype, device=device)
+
+    return {
+        "temperature": column(request.sampling.temperature for request in requests),
+        "top_k": column((request.sampling.top_k for request in requests), torch.int64),
+        "top_p": column(request.sampling.top_p for request in requests),
+        "min_p": column(request.sampling.min_p for request in requests),
+        "seeds": column((request.seed for request in requests), torch.int64),
+        "positions": column((len(request.tokens) - 1 for request in requests), torch.int64),
+    }
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, got {value!r}") from None
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {number}")
+    return number
+
+
+def _plain(value: Any) -> Any:
+    """Tensors and arrays as Python's own lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def token_ids(name: str, values: Any, vocabulary: int) -> list[int]:
+    values = _plain(values)
+    if not _is_list(values):
+        raise TypeError(f"{name} must be a list of token ids, got {type(values).__name__}")
+    return [whole_number(f"{name}[{i}]", value, 0, vocabulary - 1) for i, value in enumerate(values)]
+
+
+def make_requests(
+    prompts: Any, max_new_tokens: Any, sampling: Sampling, seed: Any, vocabulary: int, positions: int
+) -> list[Request]:
+    prompts, seed = _plain(prompts), _plain(seed)
+    if not _is_list(prompts):
+        raise TypeError(f"prompts must be a list of token-id lists, got {type(prompts).__name__}")
+    room = whole_number("max_new_tokens", max_new_tokens, 0, 2**30)
+    seeds = seed if _is_list(seed) else [seed] * len(prompts)
+    if len(seeds) != len(prompts):
+        raise ValueError(f"seed must be one number, or one for each of the {len(prompts)} prompts, got {len(seeds)}")
+    requests = []
+    for index, prompt in enumerate(prompts):
+        tokens = token_ids(f"prompts[{index}]", prompt, vocabulary)
+        if not tokens:
+            raise ValueError(f"prompts[{index}] must hold at least one token, got none")
+        if len(tokens) + room - 1 > positions:  # the last token is emitted, never read
+            raise ValueError(
+                f"prompts[{index}] has {len(tokens)} tokens: with {room} new ones it would pass the model's "
+                f"{positions} positions"
+            )
+        unsigned = whole_number("seed", seeds[index], -(2**63), 2**64 - 1) % 2**64
+        requests.append(Request(index, tokens, len(tokens), room, sampling, unsigned - (unsigned >> 63 << 64)))
+    return requests

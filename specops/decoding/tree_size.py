@@ -1,0 +1,75 @@
+"""Chooses how many nodes to verify from what steps of each size have really cost on this machine.
+
+There is no calibration run. A size that lacks recent timings is assumed to be cheap, so it gets tried, and timed, just
+when it might pay.
+"""
+
+import bisect
+import itertools
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+# Rows in a step, over the whole batch. Kernels like multiples of 4 and 8.
+SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+TRUSTED_SAMPLES = 2  # a size's first step may compile a kernel or fault pages in
+KEPT_SAMPLES = 7
+SHELF_LIFE = 300  # steps
+RATE_MEMORY = 0.97
+
+
+class TreeSizer:
+    def __init__(self) -> None:
+        self.timings: defaultdict[int, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=KEPT_SAMPLES))
+        self.steps = 0
+        self.roots = 0
+        self.tokens = self.seconds = 0.0  # expected tokens and seconds of recent steps
+
+    def record(self, rows: int, seconds: float) -> None:
+        self.steps += 1
+        if rows <= SIZES[-1]:
+            self.timings[_size_for(rows)].append((self.steps, seconds))
+
+    def most_rows(self, roots: int) -> int:
+        """At most twice what has been timed, so that one trial cannot cost much."""
+        timed = [size for size in self.timings if len(self._recent(size)) >= TRUSTED_SAMPLES]
+        return max(roots, min(2 * max([roots, 2, *timed]), SIZES[-1]))
+
+    def choose(self, roots: int, chances: Sequence[float]) -> int:
+        """How many of the nodes, whose chances of acceptance are given in falling order, to add to the roots."""
+        if not chances:
+            return 0
+        if roots != self.roots:
+            self.roots, self.tokens, self.seconds = roots, 0.0, 0.0
+        expected = list(itertools.accumulate(chances, initial=float(roots)))
+        costs = self._costs()
+        counts = sorted({0, len(chances), *(size - roots for size in SIZES if 0 < size - roots < len(chances))})
+        options = [(count, expected[count], costs[_size_for(roots + count)]) for count in counts]
+        # Time is worth what it earns in the long run, not what it earns in this step: a step with poor guesses should
+        # be over quickly, and one with good guesses should take them all.
+        rate = self.tokens / self.seconds if self.seconds else max(tokens / cost for _, tokens, cost in options)
+        count, tokens, cost = max(options, key=lambda option: option[1] - rate * option[2])
+        if self.steps >= TRUSTED_SAMPLES:
+            self.tokens, self.seconds = self.tokens * RATE_MEMORY + tokens, self.seconds * RATE_MEMORY + cost
+        return count
+
+    def _recent(self, size: int) -> list[float]:
+        return [seconds for step, seconds in self.timings.get(size, ()) if step > self.steps - SHELF_LIFE]
+
+    def _costs(self) -> dict[int, float]:
+        samples = {size: self._recent(size) for size in SIZES}
+        known = {size: statistics.median_low(times) for size, times in samples.items() if len(times) >= TRUSTED_SAMPLES}
+        if not known:
+            return dict.fromkeys(SIZES, 1.0)
+        costs, cost = {}, 0.0
+        for size in SIZES:
+            # Untimed: as cheap as the size below, or failing that, in proportion to the smallest timed one.
+            cost = known.get(size) or (cost if size > min(known) else known[min(known)] * size / min(known))
+            costs[size] = cost
+        for smaller, larger in zip(SIZES[-2::-1], SIZES[::-1], strict=False):
+            costs[smaller] = min(costs[smaller], costs[larger])
+        return costs
+
+
+def _size_for(rows: int) -> int:
+    return SIZES[bisect.bisect_left(SIZES, rows)]
