@@ -52,6 +52,7 @@ def race(benchmark, device):
         yield run
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     on_gpu = config.getoption("--device") == "cuda" and torch.cuda.is_available()
     machine = torch.cuda.get_device_name() if on_gpu else f"{_library.active_isa()}, {torch.get_num_threads()} threads"

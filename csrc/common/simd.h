@@ -143,7 +143,10 @@ SPECOPS_FORCE_INLINE Floats zip(Floats a, Floats b, bool last) {
   return last ? vzip2q_f32(a, b) : vzip1q_f32(a, b);
 #else
   Floats out{};
-  for (int lane = 0; lane < kLanes; ++lane) out[lane] = (lane % 2 ? b : a)[lane / 4 * 4 + 2 * last + lane % 4 / 2];
+  for (int lane = 0; lane < kLanes; lane += 2) {
+    const int from = lane / 4 * 4 + 2 * last + lane % 4 / 2;
+    out[lane] = a[from], out[lane + 1] = b[from];
+  }
   return out;
 #endif
 }

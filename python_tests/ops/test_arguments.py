@@ -97,10 +97,14 @@ RELEASED_SCHEMAS = [
 ]
 
 
+def described(arguments):
+    return [(a.name, str(a.real_type), a.default_value, a.kwarg_only, a.is_write) for a in arguments]
+
+
 @pytest.mark.parametrize("released", RELEASED_SCHEMAS, ids=lambda text: text.split("(")[0])
 def test_released_schemas_still_hold(released):
     old = torch._C.parse_schema(f"specops::{released}")
     new = getattr(torch.ops.specops, released.split("(")[0]).default._schema
-    assert new.arguments[: len(old.arguments)] == old.arguments
+    assert described(new.arguments[: len(old.arguments)]) == described(old.arguments)
     assert all(argument.has_default_value() for argument in new.arguments[len(old.arguments) :])
-    assert new.returns == old.returns
+    assert described(new.returns) == described(old.returns)

@@ -56,7 +56,7 @@ def _tiles(pairs: int, width: int, exact: bool) -> dict[str, int]:
         most_rows, keys = (128, 64) if width <= 128 else (64, 32) if width <= 256 else (16, 32)
     rows = min(max(_power_of_two(pairs), 16), most_rows)
     warps = 8 if rows * width > 64 * 128 or width > (128 if exact else 256) else 4
-    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": 1 if exact and width > 256 else 3}
+    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": 1 if exact and width > 256 else 5}
 
 
 def _stride(tensor: Tensor | None, dim: int = 0) -> int:

@@ -61,24 +61,44 @@ def _find_request(cu_nodes, cu_stride, requests, rows, tile, GROUP: tl.constexpr
 
 
 @triton.jit
-def _masked_reach(mask_rows, word_stride, words, live, prefix, window, HAS_WINDOW: tl.constexpr):
+def _low_bits(count):
+    return ((tl.full((), 1, tl.int64) << tl.minimum(tl.maximum(count, 0), 32)) - 1).to(tl.int32)
+
+
+@triton.jit
+def _mask_word(mask_rows, word_stride, words, index):
+    """Each row's word `index`. The prefix counts as words of ones before the first."""
+    indices = tl.zeros(mask_rows.shape, tl.int64) + index
+    word = tl.load(mask_rows + indices * word_stride, mask=(indices >= 0) & (indices < words), other=0)
+    return tl.where(indices < 0, -1, word).to(tl.int64)
+
+
+@triton.jit
+def _mask_bits(mask_rows, word_stride, words, node):
+    """Each row's 32 bits from `node` on, which is negative in the prefix."""
+    low = _mask_word(mask_rows, word_stride, words, node >> 5) & 0xFFFFFFFF
+    high = _mask_word(mask_rows, word_stride, words, (node >> 5) + 1)
+    return (((high << 32) | low) >> (node & 31)).to(tl.int32)
+
+
+@triton.jit
+def _masked_reach(mask_rows, word_stride, words, prefix, window, HAS_WINDOW: tl.constexpr):
     """Each row's first position, and the end of the last mask word that any row uses."""
-    first = tl.zeros(live.shape, tl.int32)
-    used = tl.zeros(live.shape, tl.int32)
+    first = tl.zeros(mask_rows.shape, tl.int32)
+    used = tl.zeros(mask_rows.shape, tl.int32)
     room = first + window
-    index = words - 1
-    while index >= 0:
-        bits = tl.load(mask_rows + index.to(tl.int64) * word_stride, mask=live, other=0).to(tl.uint32, bitcast=True)
+    for step in tl.range(words, num_stages=1):  # as a `while`, it stops Triton from pipelining the main loop
+        index = words - 1 - step
+        bits = tl.load(mask_rows + index.to(tl.int64) * word_stride).to(tl.uint32, bitcast=True)
         used = tl.maximum(used, tl.where(bits != 0, index + 1, 0))
         if HAS_WINDOW:
-            bit = tl.zeros(live.shape, tl.int32)  # the highest that has `room` set bits at or above it
+            bit = tl.zeros(mask_rows.shape, tl.int32)  # the highest that has `room` set bits at or above it
             for power in tl.static_range(4, -1, -1):
                 higher = bit + (1 << power)
                 bit = tl.where(_popcount(bits >> higher.to(tl.uint32)) >= room, higher, bit)
             count = _popcount(bits)
             first = tl.where((room > 0) & (count >= room), prefix + index * 32 + bit, first)
             room -= count
-        index -= 1
     if HAS_WINDOW:
         first = tl.where(room > 0, tl.maximum(prefix - room, 0), first)
     return first, prefix + tl.max(used) * 32
@@ -86,28 +106,26 @@ def _masked_reach(mask_rows, word_stride, words, live, prefix, window, HAS_WINDO
 
 @triton.jit
 def _attend_tile(
-    total, top, weight_sum, q_main, q_rest, positions, in_table, sees,
+    total, top, weight_sum, q_main, q_rest, positions, needed, sees,
     table_row, table_stride, pages, page_size, k_head, k_page_stride, k_slot_stride, v_head, v_page_stride,
     v_slot_stride, score_scale, softcap,
     KEY_DIM: tl.constexpr, KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_V: tl.constexpr, V_IS_K: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """One step of the online softmax. `in_table` and `sees` are None for a tile that every row sees whole."""
+    """One step of the online softmax. `needed` and `sees` are None for a tile that every row sees whole.
+
+    Keys that no row needs are not read: their slots may hold NaN.
+    """
     entries = table_row + (positions // page_size).to(tl.int64) * table_stride
-    if sees is None:
-        page = tl.load(entries)
-        needed = None
-    else:
-        page = tl.load(entries, mask=in_table, other=0)
-        needed = tl.max(sees.to(tl.int32), 0) > 0  # the other slots may hold NaN
+    page = tl.load(entries) if needed is None else tl.load(entries, mask=needed, other=0)
     page = tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64)
     slot = (positions % page_size).to(tl.int64)
 
     k_rows = k_head + page * k_page_stride + slot * k_slot_stride
-    keys = _load_heads(k_rows, needed if V_IS_K else in_table, 0, KEY_MAIN, KEY_DIM, DOT)
+    keys = _load_heads(k_rows, needed, 0, KEY_MAIN, KEY_DIM, DOT)
     scores = tl.dot(q_main, tl.trans(keys), input_precision="tf32x3")
     if KEY_REST > 0:
-        rest = _load_heads(k_rows, in_table, KEY_MAIN, KEY_REST, KEY_DIM, DOT)
+        rest = _load_heads(k_rows, needed, KEY_MAIN, KEY_REST, KEY_DIM, DOT)
         scores = tl.dot(q_rest, tl.trans(rest), scores, input_precision="tf32x3")
     scores *= score_scale
     if HAS_SOFTCAP:
@@ -177,7 +195,7 @@ def attend(
         shared_end, end = tl.min(ends), tl.max(ends)
     else:
         mask_rows = mask + (begin + nodes) * mask_row_stride
-        first, end = _masked_reach(mask_rows, word_stride, words, nodes >= 0, prefix, window, HAS_WINDOW)
+        first, end = _masked_reach(mask_rows, word_stride, words, prefix, window, HAS_WINDOW)
         shared_end, end = prefix, tl.minimum(end, capacity)
     start, shared_first = tl.min(first), tl.max(first)
     end = tl.where(is_padding, start, tl.maximum(end, start))
@@ -193,8 +211,9 @@ def attend(
     shared = tl.maximum(tl.maximum(tl.minimum(shared_end, end) - start, 0) // BLOCK_N - leading, 0)
 
     q_rows = q + (begin + nodes) * q_row_stride + q_heads * q_head_stride
-    q_main = _load_heads(q_rows, live & (end > start), 0, KEY_MAIN, KEY_DIM, DOT)
-    q_rest = _load_heads(q_rows, live & (end > start), KEY_MAIN, KEY_REST, KEY_DIM, DOT) if KEY_REST > 0 else None
+    asks = pairs < tl.where(end > start, count * GROUP, 0)  # a padding request's queries are never read
+    q_main = _load_heads(q_rows, asks, 0, KEY_MAIN, KEY_DIM, DOT)
+    q_rest = _load_heads(q_rows, asks, KEY_MAIN, KEY_REST, KEY_DIM, DOT) if KEY_REST > 0 else None
     score_scale = scale / softcap if HAS_SOFTCAP else scale * LOG2_E
     if k_scale is not None:
         score_scale *= tl.load(k_scale + head * k_scale_stride).to(tl.float32)
@@ -211,33 +230,29 @@ def attend(
         top = tl.maximum(top, sink)
         weight_sum = tl.exp2(sink - top)
 
-    for index in range(leading, leading + shared):
+    shared_positions = start + leading * BLOCK_N + tl.arange(0, BLOCK_N)
+    for index in range(shared):
         total, top, weight_sum = _attend_tile(
-            total, top, weight_sum, q_main, q_rest, start + index * BLOCK_N + tl.arange(0, BLOCK_N), None, None,
+            total, top, weight_sum, q_main, q_rest, shared_positions + index * BLOCK_N, None, None,
             table_row, table_stride, pages, page_size, k_head, k_page_stride, k_slot_stride, v_head, v_page_stride,
             v_slot_stride, score_scale, softcap,
             KEY_DIM, KEY_MAIN, KEY_REST, VALUE_DIM, BLOCK_V, V_IS_K, HAS_SOFTCAP, DOT,
         )  # fmt: skip
 
-    # The few tiles at the window's edge and over the tree.
-    for index in tl.range(0, tiles - shared, num_stages=1):
-        positions = start + tl.where(index < leading, index, index + shared) * BLOCK_N + tl.arange(0, BLOCK_N)
-        in_table = positions < end
-        sees = in_table[None, :] & (positions[None, :] >= first[:, None])
+    # The few tiles at the window's edge and over the tree: at most 32 keys each, so that what a row sees is one word.
+    EDGE_N: tl.constexpr = 32 if BLOCK_N > 32 else BLOCK_N
+    keys = tl.arange(0, EDGE_N)
+    for index in tl.range(0, tl.cdiv(end - start - shared * BLOCK_N, EDGE_N), num_stages=1):
+        base = start + index * EDGE_N
+        base += tl.where(index * EDGE_N < leading * BLOCK_N, 0, shared * BLOCK_N)
+        bits = ~_low_bits(first - base) & _low_bits(end - base)
         if mask is None:
-            sees &= positions[None, :] < ends[:, None]
+            bits &= _low_bits(ends - base)
         else:
-            # BLOCK_N nodes lie in a few words: load those for each row, not a word for each score.
-            node = positions - prefix
-            first_word = tl.maximum(tl.min(node), 0) // 32
-            bits = tl.full((BLOCK_M, BLOCK_N), -1, tl.int32)
-            for step in tl.static_range((BLOCK_N + 31) // 32 + 1):
-                word = first_word + step
-                loaded = tl.load(mask_rows + word.to(tl.int64) * word_stride, mask=live & (word < words), other=0)
-                bits = tl.where((node >> 5)[None, :] == word, loaded[:, None], bits)
-            sees &= ((bits >> (node & 31)[None, :]) & 1) != 0
+            bits &= _mask_bits(mask_rows, word_stride, words, base - prefix)
+        needed = ((tl.reduce_or(bits, 0) >> keys) & 1) != 0
         total, top, weight_sum = _attend_tile(
-            total, top, weight_sum, q_main, q_rest, positions, in_table, sees,
+            total, top, weight_sum, q_main, q_rest, base + keys, needed, ((bits[:, None] >> keys[None, :]) & 1) != 0,
             table_row, table_stride, pages, page_size, k_head, k_page_stride, k_slot_stride, v_head, v_page_stride,
             v_slot_stride, score_scale, softcap,
             KEY_DIM, KEY_MAIN, KEY_REST, VALUE_DIM, BLOCK_V, V_IS_K, HAS_SOFTCAP, DOT,

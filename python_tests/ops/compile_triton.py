@@ -1,0 +1,88 @@
+"""`python -m python_tests.ops.compile_triton ARCH [CASE...]`: compiles tree_attention with no GPU; prints JSON.
+
+It needs a process of its own, because the tests import Triton with its interpreter on.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+
+FLOAT8 = torch.float8_e4m3fn
+
+# Every row of the launcher's tile table, at its most rows and with the options that cost registers.
+CASES = {
+    "decode": dict(nodes=1),
+    "tree": dict(),
+    "small tree": dict(nodes=8, dtype=torch.float16),
+    "prefill": dict(nodes=512, masked=False),
+    "narrow, odd page": dict(dims=(64, 64), heads=(15, 5), page_size=3, window=128, sinks=True),
+    "float8": dict(stored=FLOAT8, scales=True),
+    "gemma": dict(dims=(256, 256), heads=(16, 8), window=4096, softcap=50.0),
+    "uneven": dict(dims=(192, 128), window=512),
+    "mla": dict(dims=(576, 512), heads=(16, 1), mla=True),
+    "mla, float8": dict(dims=(576, 512), heads=(16, 1), mla=True, stored=FLOAT8, scales=True),
+    "widest": dict(dims=(576, 512), heads=(16, 1)),
+    "float32, narrow": dict(dims=(64, 64), dtype=torch.float32),
+    "float32": dict(dtype=torch.float32, window=512, softcap=50.0),
+    "float32, wide": dict(dims=(256, 256), dtype=torch.float32),
+    "float32, mla": dict(dims=(576, 512), heads=(16, 1), mla=True, dtype=torch.float32),
+}
+
+
+def launches(
+    arch, requests=1, nodes=32, prefix=4096, heads=(32, 8), dims=(128, 128), page_size=16, dtype=torch.bfloat16,
+    stored=None, masked=True, mla=False, sinks=False, scales=False, **options,
+):  # fmt: skip
+    from specops._triton.attention import Chip, plan
+
+    k_cache, v_cache = (torch.empty(2, page_size, heads[1], dim, dtype=stored or dtype) for dim in dims)
+    rows, scale = requests * nodes, torch.empty(heads[1]) if scales else None
+    return plan(
+        Chip(arch, 132), torch.empty(rows, heads[0], dims[0], dtype=dtype),
+        k_cache, k_cache[..., : dims[1]] if mla else v_cache,
+        torch.empty(requests, (prefix + nodes) // page_size + 1, dtype=torch.int32),
+        torch.empty(requests, dtype=torch.int32), torch.empty(requests + 1, dtype=torch.int32),
+        torch.empty(rows, -(-nodes // 32), dtype=torch.int32) if masked else None,
+        sinks=torch.empty(heads[0]) if sinks else None, k_scale=scale, v_scale=scale, **options,
+    )[2]  # fmt: skip
+
+
+def compiled(launch, arch):
+    """Specialised on the arguments as a real launch would be."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    kernel, target = launch.kernel, GPUTarget("cuda", arch, 32)
+    backend, keywords = make_backend(target), dict(launch.options)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *source = kernel._pack_args(backend, keywords, *bind(*launch.args, **keywords))
+    return triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+
+
+def resources(kernel):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": kernel.metadata.shared,
+        "tensor cores": "mma" in kernel.asm["ptx"],
+        "asynchronous loads": "cp.async" in kernel.asm["ptx"],
+    }
+
+
+if __name__ == "__main__":
+    arch = int(sys.argv[1])
+    for name in sys.argv[2:] or CASES:
+        kernels = [resources(compiled(launch, arch)) for launch in launches(arch, **CASES[name])]
+        print(json.dumps([name, kernels]), flush=True)
