@@ -21,7 +21,9 @@ def test_linear(race, device, rows, contender):
         pytest.skip("linear is a CPU op")
     x = torch.randn(rows, 960)
     ours = contender == "specops"
-    linear, layers = (specops.linear, weights(torch.bfloat16)) if ours else (torch.nn.functional.linear, weights(torch.float32))
+    linear, layers = (
+        (specops.linear, weights(torch.bfloat16)) if ours else (torch.nn.functional.linear, weights(torch.float32))
+    )
 
     def job():
         for weight in layers:

@@ -87,7 +87,8 @@ class Predictor {
       features[kMatchCount] += 1;
       features[kMatchShare] += length * length;
       votes += length * length;
-      if (match.sequence == query.sequence) features[match.position < query.prompt_length ? kOwnPrompt : kOwnOutput] = 1;
+      if (match.sequence == query.sequence)
+        features[match.position < query.prompt_length ? kOwnPrompt : kOwnOutput] = 1;
     });
     for (Candidate& candidate : candidates) {
       candidate.features[kMatchCount] = std::log(candidate.features[kMatchCount]);

@@ -1,4 +1,5 @@
-// Finds what followed a context's suffixes, anywhere in a batch's sequences. Appending and looking up take constant time.
+// Finds what followed a context's suffixes, anywhere in a batch's sequences. Appending and looking up take constant
+// time.
 #pragma once
 
 #include <unordered_map>

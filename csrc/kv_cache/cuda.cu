@@ -5,9 +5,10 @@ namespace specops {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kBlocksPerSm = 4;  // left to itself, ptxas spills to fit more
 
 // One block for each row and side; one thread for each eight values.
-__global__ void __launch_bounds__(kThreads) kv_append_kernel(const __grid_constant__ KvAppend args) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) kv_append_kernel(const __grid_constant__ KvAppend args) {
   const int64_t row = blockIdx.x;
   const Slot slot = args.slot_of(row);
   if (slot.page < 0) return;
@@ -73,7 +74,7 @@ __device__ void move_units(const KvCompact& args, const CacheBytes& cache, int64
 }
 
 // Grid: requests, caches, pieces of a slot.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     kv_compact_kernel(const __grid_constant__ KvCompact args, const __grid_constant__ CacheList list) {
   const CacheBytes& cache = list.caches[blockIdx.y];
   const uint32_t per_run = cache.run / cache.unit, units = units_in_slot(cache);

@@ -13,23 +13,27 @@ import torch
 
 FLOAT8 = torch.float8_e4m3fn
 
-# Every row of the launcher's tile table, at its most rows and with the options that cost registers.
+EVERYTHING = dict(page_size=3, window=99, softcap=9.0, sinks=True, scales=True)  # the options that cost registers
+MLA = dict(dims=(576, 512), heads=(16, 1), mla=True)
+
+# Every row of the launcher's tile table, at its most rows.
 CASES = {
     "decode": dict(nodes=1),
-    "tree": dict(),
-    "small tree": dict(nodes=8, dtype=torch.float16),
-    "prefill": dict(nodes=512, masked=False),
-    "narrow, odd page": dict(dims=(64, 64), heads=(15, 5), page_size=3, window=128, sinks=True),
-    "float8": dict(stored=FLOAT8, scales=True),
-    "gemma": dict(dims=(256, 256), heads=(16, 8), window=4096, softcap=50.0),
-    "uneven": dict(dims=(192, 128), window=512),
-    "mla": dict(dims=(576, 512), heads=(16, 1), mla=True),
-    "mla, float8": dict(dims=(576, 512), heads=(16, 1), mla=True, stored=FLOAT8, scales=True),
+    "prefill": dict(nodes=512, masked=False, dtype=torch.float16),
+    "16 nodes": dict(nodes=16, **EVERYTHING),
+    "32 nodes": EVERYTHING,
+    "narrow": dict(dims=(64, 64), heads=(15, 5), **EVERYTHING),
+    "float8, 16 nodes": dict(nodes=16, stored=FLOAT8, **EVERYTHING),
+    "float8": dict(stored=FLOAT8, **EVERYTHING),
+    "wide, 8 nodes": dict(nodes=8, dims=(256, 256), **EVERYTHING),
+    "wide": dict(dims=(256, 256), **EVERYTHING),
+    "mla": MLA,
+    "mla, float8": dict(**MLA, stored=FLOAT8, scales=True),
     "widest": dict(dims=(576, 512), heads=(16, 1)),
-    "float32, narrow": dict(dims=(64, 64), dtype=torch.float32),
-    "float32": dict(dtype=torch.float32, window=512, softcap=50.0),
-    "float32, wide": dict(dims=(256, 256), dtype=torch.float32),
-    "float32, mla": dict(dims=(576, 512), heads=(16, 1), mla=True, dtype=torch.float32),
+    "unaligned": dict(dims=(100, 100), **EVERYTHING),
+    "float32, narrow": dict(dims=(64, 64), dtype=torch.float32, **EVERYTHING),
+    "float32": dict(dtype=torch.float32, **EVERYTHING),
+    "float32, mla": dict(**MLA, dtype=torch.float32),
 }
 
 

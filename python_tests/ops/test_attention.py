@@ -131,14 +131,19 @@ def test_random_batches_match_the_reference(backend, seed):
 
 @pytest.mark.native
 @pytest.mark.parametrize(
-    ("dims", "layout", "stored"),
-    [((256, 256), "nhd", None), ((192, 128), "fused", None), ((576, 512), "mla", None), ((576, 512), "mla", FLOAT8)],
+    ("dims", "layout", "dtype", "stored"),
+    [
+        ((256, 256), "nhd", torch.float16, None),
+        ((192, 128), "fused", torch.float16, None),
+        ((576, 512), "mla", torch.float16, None),
+        ((576, 512), "mla", torch.float16, FLOAT8),
+        ((576, 512), "mla", torch.float32, None),
+        ((150, 300), "hnd", torch.float32, FLOAT8),
+    ],
 )
-def test_wide_heads(backend, dims, layout, stored):
+def test_wide_heads(backend, dims, layout, dtype, stored):
     rng = random.Random(0)
-    check(
-        backend, cases.paged_batch([5, 1], [70, 3], 16, rng), rng, "tree", (4, 1), dims, torch.float16, stored, layout
-    )
+    check(backend, cases.paged_batch([5, 1], [270, 3], 16, rng), rng, "tree", (4, 1), dims, dtype, stored, layout)
 
 
 @pytest.mark.native

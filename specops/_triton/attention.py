@@ -48,15 +48,28 @@ def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-def _tiles(pairs: int, width: int, exact: bool) -> dict[str, int]:
+def _tiles(pairs: int, width: int, exact: bool, float8: bool, v_is_k: bool, aligned: bool) -> dict[str, int]:
     """Tile sizes that spill no register and fit in 99 KB of shared memory, for heads `width` values wide."""
     if exact:  # float32 operands: three tensor-core products each
-        most_rows, keys = (32, 32) if width <= 64 else (16, 16)
+        most_rows, keys = (32, 32) if width <= 64 else (16, 16) if width <= 128 else (16, 32)
     else:
-        most_rows, keys = (128, 64) if width <= 128 else (64, 32) if width <= 256 else (16, 32)
+        most_rows, keys = (128, 32 if float8 else 64) if width <= 128 else (64, 32) if width <= 256 else (16, 32)
+    if not aligned:  # each value is loaded by itself, through a pointer of its own
+        most_rows, keys = min(most_rows, 32), 32 if width <= 64 else 16
     rows = min(max(_power_of_two(pairs), 16), most_rows)
-    warps = 8 if rows * width > 64 * 128 or width > (128 if exact else 256) else 4
-    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": 1 if exact and width > 256 else 5}
+    warps = (
+        8
+        if rows * max(width, 128) > (32 if float8 else 64) * 128 or not aligned or width > (128 if exact else 256)
+        else 4
+    )
+    # Looking up the page takes half of the stages: 5 keep two tiles of keys in flight, and 3 keep one.
+    crowded = rows * width > 32 * 256 if 128 < width <= 256 else width > 256 and not v_is_k
+    stages = 1 if exact and width > 128 else 3 if crowded else 5
+    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": stages}
+
+
+def _memory(cache: Tensor) -> tuple[Any, ...]:
+    return cache.data_ptr(), cache.stride(), cache.dtype
 
 
 def _stride(tensor: Tensor | None, dim: int = 0) -> int:
@@ -90,20 +103,23 @@ def plan(
 
     # float8 widens exactly to either 16-bit type; any other mixture meets in float32.
     exact = q.dtype == torch.float32 or not {k_cache.dtype, v_cache.dtype} <= {q.dtype, torch.float8_e4m3fn}
+    float8 = torch.float8_e4m3fn in (k_cache.dtype, v_cache.dtype)
     dot = tl.float32 if exact or (chip.interpreted and q.dtype == torch.bfloat16) else _DOT_TYPES[q.dtype]
     # A head is cut into two powers of two, so that 576 costs 512 + 64 and not 1,024.
     key_main = max(_power_of_two(key_dim + 1) // 2, 16)
     key_rest = max(_power_of_two(key_dim - key_main), 16) if key_dim > key_main else 0
     block_v = max(_power_of_two(value_dim), 16)
-    same_memory = (k_cache.data_ptr(), k_cache.stride(), k_cache.dtype) == (
-        v_cache.data_ptr(),
-        v_cache.stride(),
-        v_cache.dtype,
-    )
+    width = max(key_main + key_rest, block_v)
+    if exact and width > 128:
+        key_main, key_rest, block_v = 0, 0, min(block_v, 256)  # keys by pieces, and a launch for each 256 values
+    v_is_k = _memory(k_cache) == _memory(v_cache) and value_dim <= key_dim and block_v == key_main
+    # Triton specialises on multiples of 16, and on nothing smaller.
+    layout = [number for tensor in (q, k_cache, v_cache) for number in (tensor.data_ptr(), *tensor.stride()[:-1])]
+    aligned = not any(number % 16 for number in (*layout, key_dim, value_dim))
+    tiles = _tiles(triton.cdiv(rows, max(requests, 1)) * group, width, exact, float8, v_is_k, aligned)
     if chip.arch < 89:
         k_cache, v_cache = (c.view(torch.uint8) if c.dtype == torch.float8_e4m3fn else c for c in (k_cache, v_cache))
 
-    tiles = _tiles(triton.cdiv(rows, max(requests, 1)) * group, max(key_main + key_rest, block_v), exact)
     capacity = min(block_table.shape[1] * page_size, MAX_POSITIONS) if pages else 0
     busy = max(triton.cdiv(rows * group, tiles["BLOCK_M"]), min(requests, rows)) * kv_heads
     longest = min(capacity, window + rows) if window else capacity
@@ -112,26 +128,25 @@ def plan(
     if splits > 1:
         parts, part_lse = lse.new_empty(splits, *out.shape), lse.new_empty(splits, *lse.shape)
 
-    attend = Launch(
-        kernels.attend,
-        (rows * group // tiles["BLOCK_M"] + requests + 1, kv_heads, splits),
-        (
-            q, k_cache, v_cache, block_table, prefix_lens, cu_nodes, mask, sinks, k_scale, v_scale, parts, part_lse,
-            *q.stride()[:2], *k_cache.stride()[:3], *v_cache.stride()[:3], *block_table.stride(),
-            prefix_lens.stride(0), cu_nodes.stride(0), *((0, 0) if mask is None else mask.stride()),
-            _stride(sinks), _stride(k_scale), _stride(v_scale),
-            rows, requests, pages, page_size, capacity, 0 if mask is None else mask.shape[1],
-            min(window, MAX_POSITIONS), float(key_dim**-0.5 if scale is None else scale), float(softcap),
-        ),
-        {
-            "KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size if page_size.bit_count() == 1 else 0,
-            "KEY_DIM": key_dim, "KEY_MAIN": key_main, "KEY_REST": key_rest, "VALUE_DIM": value_dim, "BLOCK_V": block_v,
-            "LEAST_SPLIT": LEAST_SPLIT, "V_IS_K": same_memory and value_dim <= key_dim and block_v == key_main,
-            "HAS_WINDOW": window > 0, "HAS_SOFTCAP": softcap > 0, "DOT": dot, **tiles,
-        },
+    grid = rows * group // tiles["BLOCK_M"] + requests + 1, kv_heads, splits
+    args = (
+        q, k_cache, v_cache, block_table, prefix_lens, cu_nodes, mask, sinks, k_scale, v_scale, parts, part_lse,
+        *q.stride()[:2], *k_cache.stride()[:3], *v_cache.stride()[:3], *block_table.stride(),
+        prefix_lens.stride(0), cu_nodes.stride(0), *((0, 0) if mask is None else mask.stride()),
+        _stride(sinks), _stride(k_scale), _stride(v_scale),
+        rows, requests, pages, page_size, capacity, 0 if mask is None else mask.shape[1],
+        min(window, MAX_POSITIONS), float(key_dim**-0.5 if scale is None else scale), float(softcap),
     )  # fmt: skip
+    options = {
+        "KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size if page_size.bit_count() == 1 else 0,
+        "KEY_DIM": key_dim, "KEY_MAIN": key_main, "KEY_REST": key_rest, "VALUE_DIM": value_dim, "BLOCK_V": block_v,
+        "LEAST_SPLIT": LEAST_SPLIT, "V_IS_K": v_is_k,
+        "HAS_WINDOW": window > 0, "HAS_SOFTCAP": softcap > 0, "DOT": dot, **tiles,
+        "maxnreg": 255,  # or ptxas spills to reach an occupancy that shared memory rules out anyway
+    }  # fmt: skip
+    launches = [Launch(kernels.attend, grid, args, options | {"FIRST_V": v}) for v in range(0, value_dim, block_v)]
     if splits == 1:
-        return out, lse, [attend]
+        return out, lse, launches
     merge_width = min(block_v, 128)
     merge = Launch(
         kernels.merge,
@@ -139,7 +154,7 @@ def plan(
         (parts, part_lse, out, lse, splits),
         {"VALUE_DIM": value_dim, "BLOCK_V": merge_width, "MAX_SPLITS": 8 if splits <= 8 else MAX_SPLITS},
     )
-    return out, lse, [attend, merge]
+    return out, lse, [*launches, merge]
 
 
 def launch(q: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

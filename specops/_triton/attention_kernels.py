@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+PIECE = tl.constexpr(64)
 LOWEST = tl.constexpr(-3.0e38)  # not -inf, so that a row that has seen nothing yet subtracts a number
 
 
@@ -105,12 +106,28 @@ def _masked_reach(mask_rows, word_stride, words, prefix, window, HAS_WINDOW: tl.
 
 
 @triton.jit
+def _scores_by_pieces(q_rows, k_rows, needed, KEY_DIM: tl.constexpr):
+    """For float32 heads too wide for the registers: the queries are read again, a piece at a time."""
+    WHOLE: tl.constexpr = KEY_DIM // PIECE * PIECE
+    scores = tl.zeros((q_rows.shape[0], k_rows.shape[0]), tl.float32)
+    for first in tl.range(0, WHOLE, PIECE, num_stages=1):
+        queries = _load_heads(q_rows + first, None, 0, PIECE, PIECE, tl.float32)
+        keys = _load_heads(k_rows + first, needed, 0, PIECE, PIECE, tl.float32)
+        scores = tl.dot(queries, tl.trans(keys), scores, input_precision="tf32x3")
+    if WHOLE < KEY_DIM:
+        queries = _load_heads(q_rows, None, WHOLE, PIECE, KEY_DIM, tl.float32)
+        keys = _load_heads(k_rows, needed, WHOLE, PIECE, KEY_DIM, tl.float32)
+        scores = tl.dot(queries, tl.trans(keys), scores, input_precision="tf32x3")
+    return scores
+
+
+@triton.jit
 def _attend_tile(
     total, top, weight_sum, q_main, q_rest, positions, needed, sees,
     table_row, table_stride, pages, page_size, k_head, k_page_stride, k_slot_stride, v_head, v_page_stride,
     v_slot_stride, score_scale, softcap,
     KEY_DIM: tl.constexpr, KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BLOCK_V: tl.constexpr, V_IS_K: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
+    FIRST_V: tl.constexpr, BLOCK_V: tl.constexpr, V_IS_K: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
     """One step of the online softmax. `needed` and `sees` are None for a tile that every row sees whole.
 
@@ -122,8 +139,11 @@ def _attend_tile(
     slot = (positions % page_size).to(tl.int64)
 
     k_rows = k_head + page * k_page_stride + slot * k_slot_stride
-    keys = _load_heads(k_rows, needed, 0, KEY_MAIN, KEY_DIM, DOT)
-    scores = tl.dot(q_main, tl.trans(keys), input_precision="tf32x3")
+    if KEY_MAIN == 0:
+        scores = _scores_by_pieces(q_main, k_rows, needed, KEY_DIM)
+    else:
+        keys = _load_heads(k_rows, needed, 0, KEY_MAIN, KEY_DIM, DOT)
+        scores = tl.dot(q_main, tl.trans(keys), input_precision="tf32x3")
     if KEY_REST > 0:
         rest = _load_heads(k_rows, needed, KEY_MAIN, KEY_REST, KEY_DIM, DOT)
         scores = tl.dot(q_rest, tl.trans(rest), scores, input_precision="tf32x3")
@@ -139,7 +159,8 @@ def _attend_tile(
     if V_IS_K:
         values = keys
     else:
-        values = _load_heads(v_head + page * v_page_stride + slot * v_slot_stride, needed, 0, BLOCK_V, VALUE_DIM, DOT)
+        v_rows = v_head + page * v_page_stride + slot * v_slot_stride
+        values = _load_heads(v_rows, needed, FIRST_V, BLOCK_V, VALUE_DIM, DOT)
     total = tl.dot(weights.to(DOT), values, total * fade[:, None], input_precision="tf32x3")
     return total, new_top, weight_sum * fade + tl.sum(weights, 1)
 
@@ -165,8 +186,8 @@ def attend(
     sink_stride, k_scale_stride, v_scale_stride,
     rows, requests, pages, any_page_size, capacity, words, window, scale, softcap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, KEY_DIM: tl.constexpr,
-    KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LEAST_SPLIT: tl.constexpr, V_IS_K: tl.constexpr,
+    KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr, VALUE_DIM: tl.constexpr, FIRST_V: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LEAST_SPLIT: tl.constexpr, V_IS_K: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
     """Grid: tiles of (node, query head of the group) pairs, KV heads, splits of the keys.
@@ -182,7 +203,7 @@ def attend(
     nodes = tl.minimum(pairs // GROUP, count - 1)  # spare rows repeat the last node
     q_heads = head * GROUP + pairs % GROUP
     results = (split.to(tl.int64) * rows + begin + nodes) * (KV_HEADS * GROUP) + q_heads
-    columns = tl.arange(0, BLOCK_V)[None, :]
+    columns = FIRST_V + tl.arange(0, BLOCK_V)[None, :]
 
     prefix = tl.load(prefix_lens + request * prefix_stride, mask=request < requests, other=-1)
     is_padding = prefix < 0
@@ -212,7 +233,7 @@ def attend(
 
     q_rows = q + (begin + nodes) * q_row_stride + q_heads * q_head_stride
     asks = pairs < tl.where(end > start, count * GROUP, 0)  # a padding request's queries are never read
-    q_main = _load_heads(q_rows, asks, 0, KEY_MAIN, KEY_DIM, DOT)
+    q_main = _load_heads(q_rows, asks, 0, KEY_MAIN, KEY_DIM, DOT) if KEY_MAIN > 0 else q_rows
     q_rest = _load_heads(q_rows, asks, KEY_MAIN, KEY_REST, KEY_DIM, DOT) if KEY_REST > 0 else None
     score_scale = scale / softcap if HAS_SOFTCAP else scale * LOG2_E
     if k_scale is not None:
@@ -236,7 +257,7 @@ def attend(
             total, top, weight_sum, q_main, q_rest, shared_positions + index * BLOCK_N, None, None,
             table_row, table_stride, pages, page_size, k_head, k_page_stride, k_slot_stride, v_head, v_page_stride,
             v_slot_stride, score_scale, softcap,
-            KEY_DIM, KEY_MAIN, KEY_REST, VALUE_DIM, BLOCK_V, V_IS_K, HAS_SOFTCAP, DOT,
+            KEY_DIM, KEY_MAIN, KEY_REST, VALUE_DIM, FIRST_V, BLOCK_V, V_IS_K, HAS_SOFTCAP, DOT,
         )  # fmt: skip
 
     # The few tiles at the window's edge and over the tree: at most 32 keys each, so that what a row sees is one word.
@@ -255,7 +276,7 @@ def attend(
             total, top, weight_sum, q_main, q_rest, base + keys, needed, ((bits[:, None] >> keys[None, :]) & 1) != 0,
             table_row, table_stride, pages, page_size, k_head, k_page_stride, k_slot_stride, v_head, v_page_stride,
             v_slot_stride, score_scale, softcap,
-            KEY_DIM, KEY_MAIN, KEY_REST, VALUE_DIM, BLOCK_V, V_IS_K, HAS_SOFTCAP, DOT,
+            KEY_DIM, KEY_MAIN, KEY_REST, VALUE_DIM, FIRST_V, BLOCK_V, V_IS_K, HAS_SOFTCAP, DOT,
         )  # fmt: skip
 
     is_empty = weight_sum == 0

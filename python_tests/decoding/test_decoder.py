@@ -1,0 +1,244 @@
+import collections
+import itertools
+import random
+
+import pytest
+import torch
+import transformers
+
+import specops
+from python_tests.decoding.models import OPTIONS, VOCABULARY, greedy, prompts, tiny
+from python_tests.ops.test_torch import DEVICES
+from specops.decoding import cache, runner, twin
+
+
+class Oracle(specops.Drafter):
+    """Hides the next three right tokens among wrong ones, so that every step must compact the cache."""
+
+    def __init__(self, answers):
+        self.answers, self.rng = answers, random.Random(0)
+
+    def propose(self, requests):
+        return [self.tree(self.answers[r.index][len(r.tokens) - r.prompt_length :][:3]) for r in requests]
+
+    def tree(self, right):
+        tokens, parents, parent = [], [], -1
+        for token in right:
+            for _ in range(self.rng.randint(1, 2)):
+                tokens += [(token + self.rng.randrange(1, VOCABULARY)) % VOCABULARY, token]
+                parents += [parent, len(tokens) - 2]
+            tokens.append(token)
+            parents.append(parent)
+            parent = len(tokens) - 1
+        return specops.Draft(tokens, parents)
+
+
+@pytest.fixture(autouse=True)
+def small_pages_and_chunks(monkeypatch):
+    monkeypatch.setattr(cache, "PAGE_SIZE", 4)
+    monkeypatch.setattr(runner, "PREFILL_ROWS", {"cpu": 16, "cuda": 16})
+
+
+def tokens_of(results):
+    return [result.tokens for result in results]
+
+
+def test_every_supported_model_type_is_tested():
+    assert set(OPTIONS) == set(twin.MODEL_TYPES)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("model_type", OPTIONS)
+def test_a_ragged_batch_gives_the_tokens_of_transformers(model_type, device):
+    model, batch = tiny(model_type).to(device), prompts(1, 40, 7)
+    expected = [greedy(model, prompt, 25) for prompt in batch]
+    assert len(set(expected[1])) > 5
+    for drafter, steps in [(None, 24), (Oracle(expected), 6), ("auto", None)]:
+        results = specops.Decoder(model, drafter).generate(batch, 25)
+        assert tokens_of(results) == expected
+        assert steps is None or [result.steps for result in results] == [steps] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("model_type", ["qwen2", "gemma2", "gpt2"])
+def test_16_bit_weights_are_read_in_place_and_give_the_float32_logits(model_type, dtype):
+    class Watcher(specops.Drafter):
+        def propose(self, requests):
+            self.text = [*requests[0].tokens, 5, 6]
+            return [specops.Draft([5, 6])]
+
+        def observe(self, emitted, logits):
+            self.logits = logits
+
+    model, watcher = tiny(model_type).to(dtype), Watcher()
+    decoder = specops.Decoder(model, watcher)
+    model.get_output_embeddings().weight.data.neg_()  # a copy would miss this
+    decoder.generate(prompts(20), 2)
+    expected = model.float()(torch.tensor([watcher.text])).logits[0, -3:]
+    torch.testing.assert_close(watcher.logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_model_is_left_as_it_was():
+    model, ids = tiny().bfloat16().train(), torch.tensor(prompts(9))
+    before = repr(model), model.config.to_json_string(), model(ids).logits
+    stream = specops.Decoder(model).stream(prompts(5), 9)
+    next(stream)
+    assert (repr(model), model.config.to_json_string(), model.training) == (*before[:2], True)
+    assert torch.equal(model(ids).logits, before[2])
+    assert model(ids).logits.requires_grad
+
+
+SAMPLING = dict(temperature=1.3, top_k=30, top_p=0.95, min_p=0.01)
+
+
+def test_a_seed_gives_one_text_whatever_the_drafter_and_the_batch():
+    model, batch = tiny(), prompts(6, 6, 11)
+    batch[1] = batch[0]
+    expected = tokens_of(specops.Decoder(model, None).generate(batch, 30, seed=[1, -2, 2**64 - 1], **SAMPLING))
+    assert expected[0] != expected[1]
+    for drafter in ("auto", Oracle(expected), tiny(seed=1)):
+        assert tokens_of(specops.Decoder(model, drafter).generate(batch, 30, seed=[1, -2, -1], **SAMPLING)) == expected
+    assert tokens_of(specops.Decoder(model).generate(batch[:2], 30, seed=-2, **SAMPLING)) == [expected[1]] * 2
+
+
+def test_sampled_sequences_have_the_models_law():
+    model, samples = tiny(vocab_size=3, initializer_range=0.1), 6000
+    results = specops.Decoder(model, tiny(vocab_size=3)).generate([[1]] * samples, 3, temperature=0.9, seed=range(samples))
+    counts = collections.Counter(tuple(result.tokens) for result in results)
+    texts = torch.tensor([(1, *text) for text in itertools.product(range(3), repeat=3)])
+    law = (model(texts[:, :-1]).logits / 0.9).softmax(-1).gather(2, texts[:, 1:, None]).prod(1).flatten() * samples
+    seen = torch.tensor([counts[tuple(text)] for text in texts[:, 1:].tolist()])
+    assert ((seen - law) ** 2 / law).sum() < 54  # the 99.9th percentile, for 26 degrees of freedom
+
+
+@pytest.mark.parametrize("sampling", [{}, SAMPLING])
+def test_a_model_that_drafts_for_itself_is_always_accepted(monkeypatch, sampling):
+    monkeypatch.setattr("specops.decoding.model_drafter.LEAST_CONFIDENCE", 0)
+    model = tiny()
+    assert [result.steps for result in specops.Decoder(model, model).generate(prompts(3, 20), 29, **sampling)] == [4, 4]
+
+
+@pytest.mark.parametrize("options", [dict(vocab_size=50), dict(vocab_size=70), dict(n_positions=20)])
+def test_a_draft_model_may_have_another_vocabulary_or_fewer_positions(options):
+    model, batch = tiny(), prompts(12, 30)
+    results = specops.Decoder(model, tiny("gpt2", **options)).generate(batch, 20)
+    assert tokens_of(results) == [greedy(model, prompt, 20) for prompt in batch]
+
+
+def test_requests_end_on_their_own_stop_tokens():
+    model, batch = tiny(), prompts(4, 9, 5)
+    whole = [greedy(model, prompt, 30) for prompt in batch]
+    stops = [whole[0][0], whole[1][6]]
+    expected = [run[: next((i + 1 for i, token in enumerate(run) if token in stops), 30)] for run in whole]
+    decoder = specops.Decoder(model, Oracle(whole))
+    assert tokens_of(decoder.generate(batch, 30, stop_tokens=stops)) == expected
+    model.generation_config.eos_token_id = stops
+    assert tokens_of(decoder.generate(batch, 30)) == expected
+    assert tokens_of(decoder.generate(batch, 30, stop_tokens=[])) == whole
+
+
+def test_nothing_to_do_and_tensor_prompts():
+    decoder = specops.Decoder(tiny())
+    assert decoder.generate([], 5) == []
+    assert decoder.generate([[1]], 0) == [specops.Generation([], 0)]
+    assert decoder.generate(torch.tensor([[1, 2]]), 1) == [specops.Generation(greedy(tiny(), [1, 2], 1), 0)]
+
+
+def test_a_stream_yields_each_step_as_it_is_made():
+    model, batch = tiny(), prompts(5)
+    expected = greedy(model, batch[0], 9)
+    decoder = specops.Decoder(model, Oracle([expected]))
+    assert list(decoder.stream(batch, 9)) == [(0, expected[:1]), (0, expected[1:5]), (0, expected[5:])]
+    assert batch == prompts(5)
+    abandoned = decoder.stream(batch, 9)
+    next(abandoned)
+    assert tokens_of(decoder.generate(batch, 9)) == [expected]
+    with pytest.raises(RuntimeError, match="started another batch"):
+        next(abandoned)
+
+
+def test_gpt2_decodes_to_its_last_position_under_deeper_trees():
+    class Deep(specops.Drafter):
+        def propose(self, requests):
+            return [specops.Draft([1] * 9)]
+
+    model, batch = tiny("gpt2", n_positions=16), prompts(10)
+    assert tokens_of(specops.Decoder(model, Deep()).generate(batch, 7)) == [greedy(model, batch[0], 7)]
+    with pytest.raises(ValueError, match="the model's 16 positions"):
+        specops.Decoder(model).generate(batch, 8)
+
+
+def test_a_rotary_embedding_that_changes_with_length_is_not_taken_past_it():
+    model = tiny(max_position_embeddings=16, rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4))
+    with pytest.raises(ValueError, match="the model's 16 positions"):
+        specops.Decoder(model).generate(prompts(10), 8)
+
+
+def test_nan_logits_are_an_error():
+    model = tiny()
+    model.get_input_embeddings().weight.data[7] = torch.nan
+    with pytest.raises(FloatingPointError, match=r"prompts\[1\] hold a NaN"):
+        specops.Decoder(model).generate([[1], [7]], 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tiny("bloom"), "BloomForCausalLM is not supported: its model type is 'bloom'"),
+        (lambda: tiny().model, "LlamaModel is not a causal language model"),
+        (lambda: transformers.GPT2DoubleHeadsModel(tiny("gpt2", add_cross_attention=True).config), "add_cross_att"),
+        (lambda: tiny().double(), "got torch.float64"),
+        (lambda: tiny().to("meta"), "must be on the CPU or on one CUDA device"),
+        (lambda: "gpt2", "expected a transformers causal language model, got str"),
+    ],
+)
+def test_an_unsupported_model_is_refused_by_name(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        specops.Decoder(make())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(prompts="Hello"), "prompts must be a list of token-id lists, got str"),
+        (dict(prompts=[1, 2]), r"prompts\[0\] must be a list of token ids, got int"),
+        (dict(prompts=[[1], []]), r"prompts\[1\] must hold at least one token"),
+        (dict(prompts=[[1, VOCABULARY]]), r"prompts\[0\]\[1\] must be from 0 to 60, got 61"),
+        (dict(max_new_tokens=-1), "max_new_tokens must be from 0"),
+        (dict(max_new_tokens=2.5), "max_new_tokens must be a whole number"),
+        (dict(temperature=-1), "temperature must be"),
+        (dict(temperature=float("nan")), "temperature must be"),
+        (dict(top_p=90), "top_p must be a number, from 0 to 1, got 90"),
+        (dict(top_k=0.5), "top_k must be a whole number"),
+        (dict(seed=[1, 2]), "one for each of the 1 prompts, got 2"),
+        (dict(stop_tokens=["."]), r"stop_tokens\[0\] must be a whole number"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        specops.Decoder(tiny()).stream(**dict(prompts=[[1]], max_new_tokens=3) | change)
+
+
+@pytest.mark.parametrize(
+    ("drafts", "message"),
+    [
+        ([], "a list of 1 drafts"),
+        ([[1, 2]], "specops.Draft objects, got list"),
+        ([specops.Draft([VOCABULARY])], r"Draft.tokens\[0\] must be from 0 to 60"),
+        ([specops.Draft([1, 2], [-1, 1])], r"Draft.parents\[1\] must be from -1 to 0, got 1"),
+        ([specops.Draft([1, 2], [-1])], "one entry for each of the 2 tokens"),
+        ([specops.Draft([1] * 4096)], "must be from 0 to 4095"),
+    ],
+)
+def test_bad_drafts_are_refused(drafts, message):
+    class Bad(specops.Drafter):
+        def propose(self, requests):
+            return drafts
+
+    with pytest.raises((TypeError, ValueError), match=message):
+        specops.Decoder(tiny(), Bad()).generate([[1]], 3)
+
+
+def test_an_unknown_drafter_is_refused():
+    with pytest.raises(ValueError, match="drafter must be"):
+        specops.Decoder(tiny(), "eagle")

@@ -1,0 +1,65 @@
+"""Every GPU kernel compiles ahead of time for each architecture, without spills and within its shared memory."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from csrc import build_plan
+from python_tests.ops import compile_triton
+from specops import _library
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+
+# Consumer cards run the code path of sm_80, so it gets their limit. sm_89 is that path with float8 in hardware.
+SHARED_KB = {80: 99, 89: 99, 90: 227, 100: 227}
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_triton_kernels_fit(arch):
+    names = [name for name in compile_triton.CASES if arch != 89 or "float8" in name]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", compile_triton.__name__, str(arch), *names]
+    done = subprocess.run(command, env=environment, cwd=build_plan.CSRC.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    cases = dict(map(json.loads, done.stdout.splitlines()))
+    assert list(cases) == names
+    kernels = [(name, kernel) for name in names for kernel in cases[name]]
+    assert not [(name, k) for name, k in kernels if k["stack"] or k["shared"] > SHARED_KB[arch] * 1024]
+    assert all(cases[name][0]["tensor cores"] for name in names)
+    assert {name for name in names if not cases[name][0]["asynchronous loads"]} <= {"unaligned", "float32, mla"}
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("shape", "grids"),
+    [
+        (dict(nodes=4), [(3, 8, 32), (128, 1)]),  # one request is split over the chip
+        (dict(nodes=4, prefix=100), [(3, 8, 1)]),
+        (dict(nodes=4, prefix=2**20, window=256), [(3, 8, 2), (128, 1)]),
+        (dict(requests=70_000, nodes=1, prefix=16), [(87_501, 8, 1)]),  # only the first axis may pass 65,535
+    ],
+)
+def test_triton_grids(shape, grids):
+    assert [launch.grid for launch in compile_triton.launches(90, **shape)] == grids
+
+
+@needs_triton
+@pytest.mark.skipif(not _library.has_cuda(), reason="built without nvcc")
+def test_cuda_kernels_fit():
+    import triton
+
+    cuobjdump = [triton.knobs.nvidia.cuobjdump.path, _library.PATH]
+    assert ".ptx" in subprocess.check_output([*cuobjdump, "-lptx"], text=True)
+    kernels = sum(path.read_text().count("__global__") for path in build_plan.CSRC.glob("*/cuda.cu"))
+    for arch in build_plan.CUDA_ARCHS:
+        report = subprocess.check_output([*cuobjdump, "-res-usage", f"-arch=sm_{arch}"], text=True)
+        usage = re.findall(r"STACK:(\d+) SHARED:(\d+)", report)
+        assert len(usage) == kernels, report
+        # 1 KB is the driver's. Ours is all dynamic, and the shim refuses a launch that asks for more than 48 KB.
+        assert all(stack == "0" and int(shared) <= 1024 for stack, shared in usage), report

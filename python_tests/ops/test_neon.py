@@ -1,0 +1,55 @@
+"""The NEON kernels on an x86 machine: cross-compiled, run under QEMU, and compared with the reference."""
+
+import io
+import json
+import math
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from csrc import build_plan
+from python_tests.ops.cases import OPS, same_bits
+from python_tests.ops.test_attention import TOLERANCE
+from specops import reference
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+
+
+def calls(stream):
+    """(op, arguments, results, arguments after the call), as neon_cases.cpp prints them."""
+    parts = {"argument": {}, "result": {}, "changed": {}}
+    for line in map(json.loads, iter(stream.readline, b"")):
+        if line["role"] == "call":
+            yield line["name"], *parts.values()
+            parts = {role: {} for role in parts}
+        elif line["role"] == "option":
+            parts["argument"][line["name"]] = line["value"]
+        else:
+            dtype = getattr(torch, line["dtype"])
+            data = bytearray(stream.read(math.prod(line["shape"]) * dtype.itemsize))
+            parts[line["role"]][line["name"]] = torch.frombuffer(data, dtype=dtype).view(line["shape"])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm, the whole suite runs on NEON")
+@pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR))), reason=f"needs {COMPILER} and {EMULATOR}")
+def test_neon_matches_the_reference():
+    plan, command = build_plan.Plan(build_plan.CSRC.parent / "build" / "neon"), [COMPILER, *build_plan.cxx_flags("-O2")]
+    plan.compile(command, [Path(__file__).with_name("neon_cases.cpp")])
+    plan.compile_cpu_kernels(command, build_plan.ARM_ISAS)
+    output = subprocess.check_output([EMULATOR, plan.link([COMPILER], ["-static", "-pthread"], "neon_cases")])
+    seen = set()
+    for op, arguments, results, changed in calls(io.BytesIO(output)):
+        seen.add(op)
+        expected = getattr(reference, op)(
+            **arguments | ({"caches": [arguments["caches"]]} if op == "kv_compact" else {})
+        )
+        expected = [expected] if op == "linear" else expected or []
+        for result, wanted in zip(results.values(), expected, strict=True):
+            tolerance = TOLERANCE.get(wanted.dtype, 0)
+            torch.testing.assert_close(result, wanted, atol=tolerance, rtol=tolerance)
+        assert all(same_bits(tensor, arguments[name]) for name, tensor in changed.items())
+    assert seen == set(OPS)
