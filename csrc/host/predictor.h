@@ -65,7 +65,8 @@ class Predictor {
     }
   }
 
-  Features weights = {-4, 0.5f, 1, 0.3f, 1.5f, 0.3f, 0.3f, 0.8f, 0.5f, 2, 0, 0.5f, 2, -0.5f, 0.5f, 2, -0.5f};
+  Features weights = {-2.9f, 0.5f, 1.2f,  0.3f, 1.6f,  0.6f, -0.5f, 0.8f, 0.2f,
+                      1.9f,  0,    -0.1f, 1.3f, -0.3f, 0.1f, 1.5f,  -0.3f};
 
  private:
   static constexpr float kRate = 0.02f;

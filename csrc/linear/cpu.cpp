@@ -22,23 +22,30 @@ void multiply_few(const Linear& args) {
   // bandwidth than one.
   const int columns = dot_columns(pass_rows);
   const int64_t task_outputs = round_up(ceil_div(args.outputs, thread_count()), columns);
-  constexpr int64_t kAheadBytes = 1024;
+  // Each pass goes over a block of tiles, so that its rows stay in the first-level cache. The passes take turns to
+  // prefetch the next block, which keeps the memory busy throughout.
+  const int64_t block_tiles = passes > 1 ? 6 : task_outputs;
+  const int64_t ahead = passes > 1 ? block_tiles * args.weight.strides[0] : 2048;
   for_each_task(ceil_div(args.outputs, task_outputs), worth_threads(args), [&](int64_t task) {
     const int64_t begin = task * task_outputs, end = lesser(args.outputs, begin + task_outputs);
     const int64_t gap = ceil_div(end - begin, columns);
-    for (int64_t output = begin; output < begin + gap; ++output) {
-      const int count = int(ceil_div(end - output, gap));
-      const char* weights[4];
-      for (int j = 0; j < count; ++j) weights[j] = args.weight(output + j * gap);
-      for (int first = 0; first < rows; first += pass_rows) {
-        with_count<kDotRows>(lesser(pass_rows, rows - first), [&](auto tile_rows) {
-          constexpr int kRows = decltype(tile_rows)::value;
-          with_count<dot_columns(kRows)>(count, [&](auto tile_columns) {
-            dot_tile<kType, kRows, decltype(tile_columns)::value>(
-                packed + first * padded, weights, args.inputs, first ? 0 : kAheadBytes,
-                args.out + first * args.outputs + output, args.outputs, gap);
+    for (int64_t block = 0; block < gap; block += block_tiles) {
+      for (int pass = 0; pass < passes; ++pass) {
+        const int first = pass * pass_rows;
+        for (int64_t tile = block; tile < lesser(gap, block + block_tiles); ++tile) {
+          const int64_t output = begin + tile;
+          const int count = int(ceil_div(end - output, gap));
+          const char* weights[4];
+          for (int j = 0; j < count; ++j) weights[j] = args.weight(output + j * gap);
+          with_count<kDotRows>(lesser(pass_rows, rows - first), [&](auto tile_rows) {
+            constexpr int kRows = decltype(tile_rows)::value;
+            with_count<dot_columns(kRows)>(count, [&](auto tile_columns) {
+              dot_tile<kType, kRows, decltype(tile_columns)::value>(
+                  packed + first * padded, weights, args.inputs, tile % passes == pass ? ahead : 0,
+                  args.out + first * args.outputs + output, args.outputs, gap);
+            });
           });
-        });
+        }
       }
     }
     for (int64_t output = begin; args.bias && output < end; ++output) {

@@ -61,11 +61,7 @@ class TreeSizer:
         known = {size: statistics.median_low(times) for size, times in samples.items() if len(times) >= TRUSTED_SAMPLES}
         if not known:
             return dict.fromkeys(SIZES, 1.0)
-        costs, cost = {}, 0.0
-        for size in SIZES:
-            # Untimed: as cheap as the size below, or failing that, in proportion to the smallest timed one.
-            cost = known.get(size) or (cost if size > min(known) else known[min(known)] * size / min(known))
-            costs[size] = cost
+        costs = {size: known.get(size) or _hopeful_cost(size, known) for size in SIZES}
         for smaller, larger in zip(SIZES[-2::-1], SIZES[::-1], strict=False):
             costs[smaller] = min(costs[smaller], costs[larger])
         return costs
@@ -73,3 +69,14 @@ class TreeSizer:
 
 def _size_for(rows: int) -> int:
     return SIZES[bisect.bisect_left(SIZES, rows)]
+
+
+def _hopeful_cost(size: int, known: dict[int, float]) -> float:
+    """For an untimed size: further rows are assumed to cost half of what the rows before them did."""
+    below = [timed for timed in known if timed < size]
+    if not below:
+        return known[min(known)] * size / min(known)
+    last = below[-1]
+    earlier = max((timed for timed in below if 2 * timed <= last), default=below[0])
+    slope = max(known[last] - known[earlier], 0) / max(last - earlier, 1)
+    return known[last] + slope / 2 * (size - last)

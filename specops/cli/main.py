@@ -1,0 +1,97 @@
+import argparse
+import io
+import os
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import specops
+from specops.cli.display import Printer, Speed, Timer, inert
+from specops.cli.models import encode, load_model, load_tokenizer
+from specops.cli.prompts import read_prompts
+from specops.decoding.request import Sampling, whole_number
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="specops", description="Fused, exact kernels for speculative decoding.")
+    parser.add_argument("--version", action="version", version=specops.__version__)
+    about = "Decode prompts with token trees. The text goes to standard output, and the speed to standard error."
+    commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("generate", help="decode prompts with token trees", description=about, allow_abbrev=False)
+    source = command.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?", help="one prompt")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="text with a prompt on each line, or JSON Lines")
+    add = command.add_argument
+    add("--model", required=True, metavar="NAME_OR_FOLDER", help="a transformers causal language model")
+    add("--drafter", default="auto", help="auto (the default), none, or a smaller model's name or folder")
+    add("--device", default="cpu", choices=["cpu", "cuda"], help="default: cpu")
+    add("--raw", action="store_true", help="do not apply the model's chat template")
+    add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--top-k", type=int, default=0, metavar="K", help="default: 0, off")
+    add("--top-p", type=float, default=1.0, metavar="P", help="default: 1, off")
+    add("--min-p", type=float, default=0.0, metavar="P", help="default: 0, off")
+    add("--seed", type=int, default=0, help="default: 0")
+    return parser
+
+
+def note(text: str) -> None:
+    print(inert(text), file=sys.stderr)
+
+
+def generate(args: argparse.Namespace) -> None:
+    # Whatever can be refused is refused before the model loads, or failing that, before the first text.
+    sampling = Sampling(args.temperature, args.top_k, args.top_p, args.min_p)
+    whole_number("--max-new-tokens", args.max_new_tokens, 0, 2**30)
+    prompts = read_prompts(args.prompts) if args.prompts else [args.prompt]
+    if not prompts[0].strip():
+        raise ValueError("the prompt is empty")
+    if not args.prompts and os.path.isfile(args.prompt):
+        note(f"specops: {args.prompt} is taken as the prompt itself. To read that file, pass --prompts")
+    if not args.temperature and (args.top_k > 1 or args.top_p < 1 or args.min_p > 0 or args.seed):
+        note("specops: decoding is greedy, so the other sampling flags do nothing. To sample, pass --temperature")
+    model, tokenizer = load_model(args.model, args.device), load_tokenizer(args.model)
+    named = {"auto": "auto", "none": None}
+    decoder = specops.Decoder(model, named[args.drafter] if args.drafter in named else load_model(args.drafter, args.device))
+    streams = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            tokens = encode(tokenizer, prompt, chat=not args.raw)
+            streams.append(decoder.stream([tokens], args.max_new_tokens, seed=args.seed, **vars(sampling)))
+        except ValueError as error:
+            raise ValueError(f"prompt {number}: {str(error).replace('prompts[0]', 'it')}") from None
+
+    total = Speed()
+    for number, (prompt, stream) in enumerate(zip(prompts, streams, strict=True), 1):
+        if args.prompts:
+            note(f"[{number}/{len(prompts)}] {textwrap.shorten(prompt, 100, placeholder=' ...')}")
+        printer = Printer(tokenizer)
+        timer = Timer(printer).follow(stream)
+        printer.end()
+        note(f"[{len(timer.tokens)} tokens: {timer.speed}]")
+        total += timer.speed
+    if len(prompts) > 1:
+        note(f"[all {len(prompts)} prompts: {total}]")
+
+
+def report_errors(command: Callable[[], None]) -> int:
+    """Runs a command, and gives its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        command()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, OSError, FloatingPointError) as error:
+        note(f"specops: {error}")
+        return 1
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    return report_errors(lambda: generate(args))

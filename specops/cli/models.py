@@ -1,0 +1,72 @@
+"""Loads a model by name or folder, and turns prompts into its tokens."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specops.decoding.twin import check_model_type
+
+# For each loader, the files of which any one shows that a download is in the cache.
+FILES = {
+    "AutoConfig": ["config.json"],
+    "AutoTokenizer": ["tokenizer.json", "tokenizer.model"],
+    "AutoModelForCausalLM": ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"],
+}
+
+
+def _from_pretrained(kind: str, name: str, **options: Any) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise ValueError("loading a model needs transformers: pip install transformers") from None
+    transformers.logging.disable_progress_bar()
+    load = getattr(transformers, kind).from_pretrained
+    if Path(name).is_dir():
+        return load(name, trust_remote_code=False, **options)
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
+        raise ValueError(f"{name} is not a folder")
+    if _is_cached(name, FILES[kind]):  # so that nothing waits for a network that is not there
+        try:
+            return load(name, trust_remote_code=False, local_files_only=True, **options)
+        except OSError:
+            pass
+    transformers.logging.enable_progress_bar()
+    try:
+        return load(name, trust_remote_code=False, **options)
+    except OSError as error:
+        raise ValueError(
+            f"could not fetch {name}: {str(error).splitlines()[0]}\n"
+            "Check the name. With no network, fetch it on another machine:\n"
+            f"    hf download {name} --local-dir FOLDER\n"
+            "then copy that folder here and pass it: --model FOLDER, or make demo MODEL=FOLDER"
+        ) from None
+
+
+def _is_cached(name: str, files: list[str]) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+
+
+def load_model(name: str, device: str = "cpu", dtype: Any = "auto") -> Any:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: torch sees no GPU")
+    check_model_type(_from_pretrained("AutoConfig", name), name)  # before any weights are fetched
+    return _from_pretrained("AutoModelForCausalLM", name, dtype=dtype).to(device)
+
+
+def load_tokenizer(name: str) -> Any:
+    return _from_pretrained("AutoTokenizer", name)
+
+
+def encode(tokenizer: Any, prompt: str, chat: bool = True) -> list[int]:
+    """As a user's turn, if the model has a chat template."""
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise ValueError("the text is not valid Unicode") from None
+    if chat and tokenizer.chat_template:
+        turn = [{"role": "user", "content": prompt}]
+        return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False))
+    return list(tokenizer.encode(prompt))

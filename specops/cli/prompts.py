@@ -1,0 +1,64 @@
+"""Reads a file of prompts: plain text with one a line, or JSON Lines."""
+
+import codecs
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 64 << 20
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+def read_prompts(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a file of prompts")
+    # Not splitlines(), which also breaks at characters that JSON strings may hold. Joined files have several marks.
+    lines = (line.lstrip("\ufeff").strip() for line in re.split(r"\r*\n|\r", _decode(data, path).rstrip("\x1a")))
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
+    if not numbered:
+        raise ValueError(f"{path} holds no prompts")
+    if path.suffix.lower() not in JSON_SUFFIXES and not re.match(r'\{\s*"[^"]*"\s*:', numbered[0][1]):
+        return [line for _, line in numbered]
+    return [_prompt_in(line, f"{path}, line {number}") for number, line in numbered]
+
+
+def _decode(data: bytes, path: Path) -> str:
+    marked = next((encoding for mark, encoding in MARKS.items() if data.startswith(mark)), None)
+    for encoding in [marked] if marked else ["utf-8", "windows-1252"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" in text:
+            break
+        if encoding == "windows-1252":
+            print(f"specops: {path} is not UTF-8, so it is read as Windows-1252", file=sys.stderr)
+        return text
+    raise ValueError(f"{path} is not text in an encoding that can be told from its bytes: save it as UTF-8")
+
+
+def _prompt_in(line: str, place: str) -> str:
+    try:
+        record: Any = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place} is not JSON ({error.msg}, column {error.colno}): write one record a line") from None
+    except (ValueError, RecursionError):
+        raise ValueError(f"{place} is nested too deeply, or holds a number that is too long") from None
+    if isinstance(record, dict):
+        turns = record.get("turns")
+        record = record.get("prompt", turns[0] if isinstance(turns, list) and turns else None)
+    if not isinstance(record, str) or not record.strip():
+        raise ValueError(f'{place} must be a string, {{"prompt": "..."}} or {{"turns": ["...", ...]}}, and not empty')
+    return record
