@@ -16,10 +16,10 @@ PROMPTS = {
     "open question": "Why do leaves change colour in autumn?",
     "arithmetic": "A bakery sells 14 loaves an hour for 6 hours, at 3 dollars a loaf. Flour costs it 45 dollars a day. "
     "How much is left at the end of the day? Work step by step.",
-    "summary": "Summarise this note.\n\nThe town library will close for repairs on the third of March and reopen on the "
-    "first of May. The roof over the reading room has leaked since the winter storms, and the heating must be replaced. "
-    "While it is closed, books can be returned at the post office, and no late fees will be charged. The children's "
-    "story hour moves to the school gym on Saturday mornings.",
+    "summary": "Summarise this note.\n\nThe town library will close for repairs on the third of March and reopen on "
+    "the first of May. The roof over the reading room has leaked since the winter storms, and the heating must be "
+    "replaced. While it is closed, books can be returned at the post office, and no late fees will be charged. The "
+    "children's story hour moves to the school gym on Saturday mornings.",
     "code edit": "Rename the variable `t` to `total` in this function.\n\n```python\ndef mean_price(orders):\n"
     '    t = 0\n    count = 0\n    for order in orders:\n        if order["status"] == "paid":\n'
     '            t += order["price"] * order["quantity"]\n            count += order["quantity"]\n'

@@ -35,8 +35,8 @@ def print_speeds(speeds):
         rates = " | ".join(f"{speed.rate:.1f}" for speed in (*speeds[way].values(), total))
         print(f"| {way} | {rates} | {total.tokens / total.steps:.2f} |")
     best = max(total.rate for way, total in totals.items() if way.startswith("transformers"))
-    trees = totals[TREES].rate
-    print(f"\nTrees: {trees / best:.2f}x the fastest of transformers, {trees / totals[PLAIN].rate:.2f}x our plain decoding.")
+    trees, plain = totals[TREES].rate, totals[PLAIN].rate
+    print(f"\nTrees: {trees / best:.2f}x the fastest of transformers, {trees / plain:.2f}x our plain decoding.")
 
 
 def run(args):
@@ -63,7 +63,11 @@ def run(args):
     print_speeds(speeds)
 
     for way, drafter in ((PLAIN, None), (TREES, "auto")):
-        stream, batch, prefilled = specops.Decoder(model, drafter).stream(prompts, args.new_tokens), defaultdict(list), 0
+        stream, batch, prefilled = (
+            specops.Decoder(model, drafter).stream(prompts, args.new_tokens),
+            defaultdict(list),
+            0,
+        )
         for index, tokens in stream:
             prefilled = prefilled or time.perf_counter()
             batch[index] += tokens

@@ -2,8 +2,10 @@
 
 import copy
 
+import pytest
 import torch
-import transformers
+
+transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 61
 SIZES = dict(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, initializer_range=0.3)

@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-import transformers
 
 import specops
 from python_tests.decoding.models import OPTIONS, VOCABULARY, greedy, prompts, tiny
@@ -103,7 +102,9 @@ def test_a_seed_gives_one_text_whatever_the_drafter_and_the_batch():
 
 def test_sampled_sequences_have_the_models_law():
     model, samples = tiny(vocab_size=3, initializer_range=0.1), 6000
-    results = specops.Decoder(model, tiny(vocab_size=3)).generate([[1]] * samples, 3, temperature=0.9, seed=range(samples))
+    results = specops.Decoder(model, tiny(vocab_size=3)).generate(
+        [[1]] * samples, 3, temperature=0.9, seed=range(samples)
+    )
     counts = collections.Counter(tuple(result.tokens) for result in results)
     texts = torch.tensor([(1, *text) for text in itertools.product(range(3), repeat=3)])
     law = (model(texts[:, :-1]).logits / 0.9).softmax(-1).gather(2, texts[:, 1:, None]).prod(1).flatten() * samples
@@ -186,7 +187,7 @@ def test_nan_logits_are_an_error():
     [
         (lambda: tiny("bloom"), "BloomForCausalLM is not supported: its model type is 'bloom'"),
         (lambda: tiny().model, "LlamaModel is not a causal language model"),
-        (lambda: transformers.GPT2DoubleHeadsModel(tiny("gpt2", add_cross_attention=True).config), "add_cross_att"),
+        (lambda: tiny("gpt2", add_cross_attention=True), "add_cross_att"),
         (lambda: tiny().double(), "got torch.float64"),
         (lambda: tiny().to("meta"), "must be on the CPU or on one CUDA device"),
         (lambda: "gpt2", "expected a transformers causal language model, got str"),

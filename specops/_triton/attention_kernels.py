@@ -27,7 +27,7 @@ def _tanh(x):
 
 @triton.jit
 def _load_heads(rows, live, FIRST: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, DOT: tl.constexpr):
-    """Columns FIRST to FIRST + WIDTH of the heads at `rows`; zeros past DIM, and where a `live` that is given is off."""
+    """WIDTH columns from FIRST on, of the heads at `rows`; zeros past DIM, and where `live`, if given, is off."""
     columns = FIRST + tl.arange(0, WIDTH)[None, :]
     pointers = rows[:, None] + columns
     if live is None and FIRST + WIDTH <= DIM:
@@ -187,8 +187,8 @@ def attend(
     rows, requests, pages, any_page_size, capacity, words, window, scale, softcap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, KEY_DIM: tl.constexpr,
     KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr, VALUE_DIM: tl.constexpr, FIRST_V: tl.constexpr,
-    BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LEAST_SPLIT: tl.constexpr, V_IS_K: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LEAST_SPLIT: tl.constexpr,
+    V_IS_K: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
     """Grid: tiles of (node, query head of the group) pairs, KV heads, splits of the keys.
 

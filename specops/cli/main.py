@@ -18,7 +18,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=specops.__version__)
     about = "Decode prompts with token trees. The text goes to standard output, and the speed to standard error."
     commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser("generate", help="decode prompts with token trees", description=about, allow_abbrev=False)
+    command = commands.add_parser(
+        "generate", help="decode prompts with token trees", description=about, allow_abbrev=False
+    )
     source = command.add_mutually_exclusive_group(required=True)
     source.add_argument("prompt", nargs="?", help="one prompt")
     source.add_argument("--prompts", type=Path, metavar="FILE", help="text with a prompt on each line, or JSON Lines")
@@ -53,7 +55,9 @@ def generate(args: argparse.Namespace) -> None:
         note("specops: decoding is greedy, so the other sampling flags do nothing. To sample, pass --temperature")
     model, tokenizer = load_model(args.model, args.device), load_tokenizer(args.model)
     named = {"auto": "auto", "none": None}
-    decoder = specops.Decoder(model, named[args.drafter] if args.drafter in named else load_model(args.drafter, args.device))
+    decoder = specops.Decoder(
+        model, named[args.drafter] if args.drafter in named else load_model(args.drafter, args.device)
+    )
     streams = []
     for number, prompt in enumerate(prompts, 1):
         try:

@@ -23,7 +23,10 @@ def _from_pretrained(kind: str, name: str, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
     load = getattr(transformers, kind).from_pretrained
     if Path(name).is_dir():
-        return load(name, trust_remote_code=False, **options)
+        try:
+            return load(name, trust_remote_code=False, **options)
+        except Exception as error:  # each file format raises a type of its own
+            raise ValueError(f"could not load {name}: {error}") from None
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
         raise ValueError(f"{name} is not a folder")
     if _is_cached(name, FILES[kind]):  # so that nothing waits for a network that is not there
@@ -53,11 +56,17 @@ def load_model(name: str, device: str = "cpu", dtype: Any = "auto") -> Any:
     if device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda: torch sees no GPU")
     check_model_type(_from_pretrained("AutoConfig", name), name)  # before any weights are fetched
-    return _from_pretrained("AutoModelForCausalLM", name, dtype=dtype).to(device)
+    model, loading = _from_pretrained("AutoModelForCausalLM", name, dtype=dtype, output_loading_info=True)
+    if loading["missing_keys"]:  # transformers fills them with random numbers
+        raise ValueError(f"{name} lacks weights that its model needs, such as {min(loading['missing_keys'])}")
+    return model.to(device)
 
 
 def load_tokenizer(name: str) -> Any:
-    return _from_pretrained("AutoTokenizer", name)
+    tokenizer = _from_pretrained("AutoTokenizer", name)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without the files
+        raise ValueError(f"{name} has no tokenizer")
+    return tokenizer
 
 
 def encode(tokenizer: Any, prompt: str, chat: bool = True) -> list[int]:

@@ -28,7 +28,7 @@ class TreeSizer:
     def record(self, rows: int, seconds: float) -> None:
         self.steps += 1
         if rows <= SIZES[-1]:
-            self.timings[_size_for(rows)].append((self.steps, seconds))
+            self.timings[self._size_for(rows)].append((self.steps, seconds))
 
     def most_rows(self, roots: int) -> int:
         """At most twice what has been timed, so that one trial cannot cost much."""
@@ -37,14 +37,14 @@ class TreeSizer:
 
     def choose(self, roots: int, chances: Sequence[float]) -> int:
         """How many of the nodes, whose chances of acceptance are given in falling order, to add to the roots."""
-        if not chances:
-            return 0
         if roots != self.roots:
             self.roots, self.tokens, self.seconds = roots, 0.0, 0.0
+        if not chances:
+            return 0
         expected = list(itertools.accumulate(chances, initial=float(roots)))
         costs = self._costs()
         counts = sorted({0, len(chances), *(size - roots for size in SIZES if 0 < size - roots < len(chances))})
-        options = [(count, expected[count], costs[_size_for(roots + count)]) for count in counts]
+        options = [(count, expected[count], costs[self._size_for(roots + count)]) for count in counts]
         # Time is worth what it earns in the long run, not what it earns in this step: a step with poor guesses should
         # be over quickly, and one with good guesses should take them all.
         rate = self.tokens / self.seconds if self.seconds else max(tokens / cost for _, tokens, cost in options)
@@ -53,22 +53,23 @@ class TreeSizer:
             self.tokens, self.seconds = self.tokens * RATE_MEMORY + tokens, self.seconds * RATE_MEMORY + cost
         return count
 
+    def _size_for(self, rows: int) -> int:
+        """A step with no drafts is a size of its own, so that it can win against the next one up."""
+        return rows if rows == self.roots else SIZES[bisect.bisect_left(SIZES, rows)]
+
     def _recent(self, size: int) -> list[float]:
         return [seconds for step, seconds in self.timings.get(size, ()) if step > self.steps - SHELF_LIFE]
 
     def _costs(self) -> dict[int, float]:
-        samples = {size: self._recent(size) for size in SIZES}
+        sizes = sorted({*SIZES, self.roots})
+        samples = {size: self._recent(size) for size in sizes}
         known = {size: statistics.median_low(times) for size, times in samples.items() if len(times) >= TRUSTED_SAMPLES}
         if not known:
-            return dict.fromkeys(SIZES, 1.0)
-        costs = {size: known.get(size) or _hopeful_cost(size, known) for size in SIZES}
-        for smaller, larger in zip(SIZES[-2::-1], SIZES[::-1], strict=False):
+            return dict.fromkeys(sizes, 1.0)
+        costs = {size: known.get(size) or _hopeful_cost(size, known) for size in sizes}
+        for smaller, larger in zip(sizes[-2::-1], sizes[::-1], strict=False):
             costs[smaller] = min(costs[smaller], costs[larger])
         return costs
-
-
-def _size_for(rows: int) -> int:
-    return SIZES[bisect.bisect_left(SIZES, rows)]
 
 
 def _hopeful_cost(size: int, known: dict[int, float]) -> float:

@@ -1,4 +1,4 @@
-"""A second copy of a transformers model that shares its weights, so that ours can be rewired while theirs still works."""
+"""A copy of a transformers model that shares its weights, so that ours can be rewired while theirs still works."""
 
 import copy
 from typing import Any
@@ -28,7 +28,7 @@ def check_model_type(config: Any, name: str) -> None:
 
 def check_model(model: Any) -> None:
     name = type(model).__name__
-    if not isinstance(model, nn.Module) or not hasattr(getattr(model, "config", None), "model_type"):
+    if not hasattr(model, "can_generate"):
         raise TypeError(f"expected a transformers causal language model, got {name}")
     check_model_type(model.config, name)
     if not model.can_generate() or model.get_output_embeddings() is None:

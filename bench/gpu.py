@@ -1,0 +1,127 @@
+"""`make gpu`: builds, tests, sanitizes and times everything on this machine's GPU, into one results file.
+
+A failure stops nothing. Each stage can run alone, and replaces only its own section of the file.
+"""
+
+import argparse
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+STAGE_SECONDS = 560
+KEPT_LINES = 150
+
+BUILD = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+PROBE = """
+import torch, triton
+print("torch", torch.__version__, "and Triton", triton.__version__)
+assert torch.cuda.is_available(), "torch sees no GPU"
+print(torch.cuda.get_device_properties(0))
+from specops import _library
+assert _library.has_cuda(), "built without nvcc"
+"""
+
+
+def pytest(*arguments):
+    return [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
+
+
+def on_cuda(family, *arguments):
+    return pytest(f"python_tests/ops/test_{family}.py", "--backends=cuda", *arguments)
+
+
+def sanitized(tool, family, selection=""):
+    # Without torch's allocator, so that an overrun leaves its allocation.
+    launcher = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
+    return [*launcher, *on_cuda(family, "-m", "not large", "-k", selection)]
+
+
+# A stage's commands run at the same time.
+STAGES = {
+    "build": [],
+    "suite": [
+        *(on_cuda(family) for family in ("tree", "kv_cache", "verify", "verify_law")),
+        *(
+            on_cuda("attention", "-k", selection)
+            for selection in ("random", "wide or real", "not (random or wide or real)")
+        ),
+        pytest("python_tests/ops/test_torch.py", "-k", "not graph"),
+        pytest("python_tests/ops/test_gpu_compilation.py"),
+        pytest("python_tests/decoding"),
+    ],
+    "graphs": [pytest("python_tests/ops/test_torch.py", "-k", "graph")],
+    "sanitizer": [
+        *(sanitized("memcheck", family) for family in ("tree", "kv_cache", "verify")),
+        sanitized("memcheck", "attention", "not (random or wide)"),
+        *(sanitized(tool, "verify", "random") for tool in ("racecheck", "synccheck")),
+    ],
+    "bench": [pytest("bench", "--device=cuda", "--benchmark-columns=min,median,iqr")],
+}
+
+
+def run(command, deadline):
+    """Whether it passed, and its report."""
+    began = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True)
+        except OSError as error:
+            return False, f"    could not start {command[0]}: {error}\n"
+        try:
+            outcome = f"exit status {process.wait(max(deadline - began, 0))}"
+        except subprocess.TimeoutExpired:
+            outcome = "out of time"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        log.seek(0)
+        lines = log.read().splitlines()
+    if len(lines) > 2 * KEPT_LINES:
+        lines[KEPT_LINES:-KEPT_LINES] = ["[...]"]
+    text = "\n".join([f"$ {shlex.join(command)}", *lines, f"[{outcome}, {time.monotonic() - began:.0f} s]"])
+    text = text.replace(sys.executable, "python").replace(f"{ROOT}/", "")
+    return process.returncode == 0, "".join(f"    {line}\n" for line in text.splitlines())
+
+
+def run_stage(commands):
+    deadline = time.monotonic() + STAGE_SECONDS
+    results = [run(BUILD, deadline), run([sys.executable, "-c", PROBE], deadline)]
+    if results[-1][0]:  # with no GPU, the tests would skip and seem to pass
+        with ThreadPoolExecutor(max(len(commands), 1)) as pool:
+            results += pool.map(lambda command: run(command, deadline), commands)
+    return all(passed for passed, _ in results), "\n".join(report for _, report in results)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(STAGES)}; all by default")
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "gpu-results.md")
+    args = parser.parse_args()
+    if unknown := set(args.stages) - set(STAGES):
+        parser.error(f"no stage {', '.join(unknown)}: choose from {', '.join(STAGES)}")
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    earlier = args.results.read_text() if args.results.exists() else ""
+    sections = {match[1]: match[0] for match in re.finditer(r"(?ms)^## (\w+):.*?(?=^## |\Z)", earlier)}
+    failures = 0
+    for stage in args.stages or STAGES:
+        passed, report = run_stage(STAGES[stage])
+        failures += not passed
+        heading = f"{stage}: {'passed' if passed else 'FAILED'}"
+        print(heading, flush=True)
+        sections[stage] = f"## {heading}, {time.strftime('%Y-%m-%d %H:%M')}\n\n{report}\n"
+        args.results.write_text("# GPU results\n\n" + "".join(sections[name] for name in STAGES if name in sections))
+    print(f"Results: {args.results}")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,143 @@
+import collections
+import random
+
+import pytest
+import torch
+
+from specops import _host
+from specops.decoding.auto_drafter import AutoDrafter
+from specops.decoding.request import Request, Sampling
+from specops.decoding.tree_size import SHELF_LIFE, TreeSizer
+from specops.ops.verify import verify
+
+
+def grower_of(*sequences, grower=None):
+    grower = grower or _host.TreeGrower()
+    grower.start()
+    for tokens in sequences:
+        grower.add_sequence(tokens, len(tokens), 0.0, 0)
+    return grower
+
+
+def best(grower, count, sequence=0, depth=99):
+    grower.grow([sequence], [depth], count)
+    return grower.keep(count)[0]
+
+
+def test_a_long_match_in_the_prompt_is_followed():
+    assert best(grower_of([*range(30), *range(20)]), 4) == ([20, 21, 22, 23], [-1, 0, 1, 2])
+
+
+def test_an_old_long_match_beats_many_new_short_ones():
+    assert best(grower_of([*range(9), 50, *[8, 60] * 500, *range(9)]), 1) == ([50], [-1])
+
+
+def test_other_samples_are_matched_but_not_earlier_batches():
+    grower = grower_of([1, 2, 3], [1, 2, 3, 4, 5])
+    assert best(grower, 2) == ([4, 5], [-1, 0])
+    assert best(grower_of([1, 2, 3], grower=grower), 2) == ([], [])
+
+
+def test_the_output_is_matched():
+    grower = grower_of([9])
+    best(grower, 0)
+    grower.observe([[1, 2, 3, 1, 2]], [[]], [[]])
+    assert best(grower, 1) == ([3], [-1])
+
+
+def test_guesses_after_a_rejected_node_are_recycled_in_later_batches():
+    grower = grower_of([7], [1, 2, 1])
+    grower.grow([0, 1], [9, 9], 1)
+    assert grower.keep(1) == [([], []), ([2], [-1])]
+    grower.observe([[8], [5]], [[8], [5], [41, 40]], [[1.0], [1.0], [0.2, 0.8]])
+    assert best(grower_of([2], grower=grower), 9) == ([40, 41], [-1, -1])
+
+
+def test_a_source_that_keeps_failing_loses_trust():
+    grower, chances = _host.TreeGrower(), []
+    for step in range(100):
+        a, b, c = range(3 * step, 3 * step + 3)
+        chances += grower_of([a, b, c, a, b], grower=grower).grow([0], [1], 1)
+        grower.observe([[9999]], [[], []], [[], []])
+    assert chances[-1] < chances[0] / 3
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_number_of_the_best_nodes_form_trees_within_their_depths(seed):
+    rng = random.Random(seed)
+    grower = grower_of(*([rng.randrange(4) for _ in range(60)] for _ in range(3)))
+    chances = grower.grow([2, 0, 1], [3, 0, 9], 50)
+    assert chances == sorted(chances, reverse=True) and 0 < chances[-1] < chances[0] < 1
+    count = rng.randint(10, 50)
+    trees = grower.keep(count)
+    assert sum(len(tokens) for tokens, _ in trees) == count
+    for (tokens, parents), limit in zip(trees, [3, 0, 9], strict=True):
+        depths = {-1: 0}
+        for node, parent in enumerate(parents):
+            depths[node] = depths[parent] + 1
+        assert max(depths.values()) <= limit
+        assert len(set(zip(tokens, parents, strict=True))) == len(tokens)
+
+
+def test_calls_out_of_order_raise():
+    grower = grower_of([1])
+    with pytest.raises(IndexError):
+        grower.grow([1], [1], 1)
+    with pytest.raises(ValueError, match="a run for each tree"):
+        grower.observe([[1]], [[]], [[]])
+
+
+def test_a_sampled_draft_uses_the_noise_that_verify_will():
+    """Four equally likely tokens: only the noise can tell which comes next."""
+    hits = 0
+    for seed in range(40):
+        drafter, request = AutoDrafter(), Request(0, [9, 0, 9, 1, 9, 2, 9, 3, 7, 9], 10, 2, Sampling(1, 0, 1, 0), seed)
+        drafter.start([request])
+        root, controls = torch.tensor([-1]), dict(seeds=torch.tensor([seed]), positions=torch.tensor([9]))
+        token = verify(torch.zeros(1, 4), root, root, torch.tensor([0, 1]), 1, temperature=torch.ones(1), **controls)[0]
+        hits += drafter.propose([request])[0].tokens[0] == token.item()
+    assert hits == 40
+
+
+CHANCES = [0.6 / rank for rank in range(1, 1024)]
+
+
+def usual_rows(sizer, cost, roots=1, steps=200, chances=CHANCES):
+    """The commonest step size on a simulated machine."""
+    sizes = []
+    for _ in range(steps):
+        sizes.append(roots + sizer.choose(roots, chances[: sizer.most_rows(roots) - roots]))
+        sizer.record(sizes[-1], cost(sizes[-1]))
+    return collections.Counter(sizes[steps // 2 :]).most_common(1)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("cost", "roots", "rows"),
+    [
+        (lambda rows: rows, 1, 1),  # every row costs a whole step: no speculation
+        (lambda rows: max(rows, 8), 1, 8),
+        (lambda rows: max(rows, 256), 1, 256),
+        (lambda rows: max(rows, 8), 20, 20),  # the batch alone fills the machine
+        (lambda rows: max(rows, 64), 20, 64),
+        (lambda rows: rows, 2000, 2000),
+    ],
+)
+def test_the_tree_grows_until_rows_start_to_cost(cost, roots, rows):
+    assert usual_rows(TreeSizer(), cost, roots) == rows
+
+
+def test_a_slow_first_step_of_each_size_is_not_held_against_it():
+    seen = set()
+    assert usual_rows(TreeSizer(), lambda rows: max(rows, 32) if rows in seen else seen.add(rows) or 1e4) == 32
+
+
+def test_the_size_follows_a_machine_that_changes():
+    sizer = TreeSizer()
+    assert usual_rows(sizer, lambda rows: rows) == 1
+    assert usual_rows(sizer, lambda rows: max(rows / 16, 1), steps=4 * SHELF_LIFE) == 16
+
+
+def test_sure_guesses_get_a_larger_tree_than_poor_ones():
+    sizer = TreeSizer()
+    usual = usual_rows(sizer, lambda rows: 10 + rows)
+    assert sizer.choose(1, [0.01] * 15) == 0 < usual - 1 < sizer.choose(1, [0.9] * 15) == 15
