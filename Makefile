@@ -11,7 +11,8 @@ build: .venv/installed
 .venv/installed: requirements-dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("specops needs Python 3.10 or later: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt || { echo "Could not install the packages. With no network, \
+	@echo "Installing the packages in requirements-dev.txt into .venv."
+	@$(BIN)/pip install --quiet -r requirements-dev.txt || { echo "Could not install the packages. With no network, \
 	run 'pip download -d FOLDER -r requirements-dev.txt' on a machine like this one, copy FOLDER here, \
 	and run make with PIP_NO_INDEX=1 PIP_FIND_LINKS=FOLDER." >&2; exit 1; }
 	@echo "Compiling the kernels. This takes a few minutes, once."
