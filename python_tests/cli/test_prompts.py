@@ -9,6 +9,7 @@ FORMS = {
     "a.txt": TEXTS,
     "a.jsonl": [json.dumps(text, ensure_ascii=False) for text in TEXTS],
     "a.JSONL": [json.dumps({"prompt": text}) for text in TEXTS],
+    "a.json": json.dumps([TEXTS[0], {"prompt": TEXTS[1]}], indent=2).split("\n"),
     "questions": [json.dumps({"question_id": 1, "turns": [text, "And then?"]}) for text in TEXTS],
 }
 
@@ -32,6 +33,10 @@ def test_a_guessed_encoding_is_announced(tmp_path, capsys):
     assert "read as Windows-1252" in capsys.readouterr().err
 
 
+def test_a_text_prompt_may_start_with_json(tmp_path):
+    assert read(tmp_path, "a.txt", b'{"a": 1} is valid?') == ['{"a": 1} is valid?']
+
+
 def test_only_newlines_end_a_record(tmp_path):
     assert read(tmp_path, "a.jsonl", '"a\u2028b\\n\x85c"'.encode()) == ["a\u2028b\n\x85c"]
 
@@ -42,6 +47,8 @@ def test_only_newlines_end_a_record(tmp_path):
         (b" \n", "holds no prompts"),
         (b'"a"\r\n\r\n{"prompt": "b', "line 3 is not JSON"),
         (b'{"text": "a"}', "line 1 must be a string"),
+        (b'["a",\n3]', "record 2 must be a string"),
+        (b'["a",\n"b" "c"]', "line 2 is not JSON"),
         (b'{"turns": []}', "line 1 must be a string"),
         (b'{"prompt": ""}', "line 1 must be a string"),
         (b"[" * 90_000, "line 1 is n"),

@@ -8,7 +8,8 @@ import torch
 import specops
 from python_tests.decoding.models import OPTIONS, VOCABULARY, greedy, prompts, tiny
 from python_tests.ops.test_torch import DEVICES
-from specops.decoding import cache, runner, twin
+from specops.decoding import cache, model_drafter, runner, twin
+from specops.decoding.request import Request, Sampling
 
 
 class Oracle(specops.Drafter):
@@ -114,9 +115,22 @@ def test_sampled_sequences_have_the_models_law():
 
 @pytest.mark.parametrize("sampling", [{}, SAMPLING])
 def test_a_model_that_drafts_for_itself_is_always_accepted(monkeypatch, sampling):
-    monkeypatch.setattr("specops.decoding.model_drafter.LEAST_CONFIDENCE", 0)
+    monkeypatch.setattr(model_drafter, "LEAST_CONFIDENCE", 0)
     model = tiny()
     assert [result.steps for result in specops.Decoder(model, model).generate(prompts(3, 20), 29, **sampling)] == [4, 4]
+
+
+def test_a_draft_model_forgets_its_rejected_guesses(monkeypatch):
+    monkeypatch.setattr(model_drafter, "LEAST_CONFIDENCE", 0)
+    model = tiny()
+    drafter, request = (
+        model_drafter.ModelDrafter(model, VOCABULARY),
+        Request(0, *prompts(5), 5, 99, Sampling(0, 0, 1, 0), 0),
+    )
+    for accepted in (2, 0, 6, 5, 1):
+        chain = drafter.propose([request])[0].tokens
+        assert chain == greedy(model, request.tokens, 6)
+        request.tokens += [*chain[:accepted], 7, 8]
 
 
 @pytest.mark.parametrize("options", [dict(vocab_size=50), dict(vocab_size=70), dict(n_positions=20)])

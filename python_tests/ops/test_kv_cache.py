@@ -148,6 +148,7 @@ def test_bad_values_raise_before_compaction_writes_and_stay_in_bounds(backend, m
         monkeypatch.delenv("SPECOPS_CHECK")
         backend.kv_compact([memory[1:3]], **arguments)
         assert memory[[0, 1, 3]].tolist() == [[0, 1, 2, 3], [4, 6, 6, 7], [12, 13, 14, 15]]
+        assert set(memory[2].tolist()) <= {8, 9, 10, 11}
 
 
 BAD_BATCHES = [

@@ -1,4 +1,4 @@
-"""Reads a file of prompts: plain text with one a line, or JSON Lines."""
+"""Reads a file of prompts: plain text with one a line, JSON Lines, or a JSON list."""
 
 import codecs
 import json
@@ -25,13 +25,17 @@ def read_prompts(path: Path) -> list[str]:
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a file of prompts")
     # Not splitlines(), which also breaks at characters that JSON strings may hold. Joined files have several marks.
-    lines = (line.lstrip("\ufeff").strip() for line in re.split(r"\r*\n|\r", _decode(data, path).rstrip("\x1a")))
+    lines = [line.lstrip("\ufeff").strip() for line in re.split(r"\r?\n|\r", _decode(data, path).rstrip("\x1a"))]
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
     if not numbered:
         raise ValueError(f"{path} holds no prompts")
-    if path.suffix.lower() not in JSON_SUFFIXES and not re.match(r'\{\s*"[^"]*"\s*:', numbered[0][1]):
+    if path.suffix.lower() not in JSON_SUFFIXES and not re.fullmatch(r'\{\s*"[^"]*"\s*:.*\}', numbered[0][1]):
         return [line for _, line in numbered]
-    return [_prompt_in(line, f"{path}, line {number}") for number, line in numbered]
+    if numbered[0][1].startswith("[") or numbered[0][1] == "{":  # one JSON document
+        document = _parse("\n".join(lines), path, 1)
+        records = document if isinstance(document, list) and document else [document]
+        return [_prompt_in(record, f"{path}, record {number}") for number, record in enumerate(records, 1)]
+    return [_prompt_in(_parse(line, path, number), f"{path}, line {number}") for number, line in numbered]
 
 
 def _decode(data: bytes, path: Path) -> str:
@@ -42,20 +46,24 @@ def _decode(data: bytes, path: Path) -> str:
         except UnicodeDecodeError:
             continue
         if "\0" in text:
-            break
+            raise ValueError(f"{path} holds NUL characters, so it is binary or unmarked UTF-16: save it as UTF-8")
         if encoding == "windows-1252":
             print(f"specops: {path} is not UTF-8, so it is read as Windows-1252", file=sys.stderr)
         return text
     raise ValueError(f"{path} is not text in an encoding that can be told from its bytes: save it as UTF-8")
 
 
-def _prompt_in(line: str, place: str) -> str:
+def _parse(text: str, path: Path, first_line: int) -> Any:
     try:
-        record: Any = json.loads(line)
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{place} is not JSON ({error.msg}, column {error.colno}): write one record a line") from None
+        line = first_line + error.lineno - 1
+        raise ValueError(f"{path}, line {line} is not JSON: {error.msg} (column {error.colno})") from None
     except (ValueError, RecursionError):
-        raise ValueError(f"{place} is nested too deeply, or holds a number that is too long") from None
+        raise ValueError(f"{path}, line {first_line} is nested too deeply, or has a number that is too long") from None
+
+
+def _prompt_in(record: Any, place: str) -> str:
     if isinstance(record, dict):
         turns = record.get("turns")
         record = record.get("prompt", turns[0] if isinstance(turns, list) and turns else None)
