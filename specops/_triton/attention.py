@@ -53,18 +53,13 @@ def _tiles(pairs: int, width: int, exact: bool, float8: bool, v_is_k: bool, alig
     if exact:  # float32 operands: three tensor-core products each
         most_rows, keys = (32, 32) if width <= 64 else (16, 16) if width <= 128 else (16, 32)
     else:
-        most_rows, keys = (128, 32 if float8 else 64) if width <= 128 else (64, 32) if width <= 256 else (16, 32)
+        most_rows, keys = (128, 32 if float8 else 64) if width <= 128 else (32, 32) if width <= 256 else (16, 32)
     if not aligned:  # each value is loaded by itself, through a pointer of its own
         most_rows, keys = min(most_rows, 32), 32 if width <= 64 else 16
     rows = min(max(_power_of_two(pairs), 16), most_rows)
-    warps = (
-        8
-        if rows * max(width, 128) > (32 if float8 else 64) * 128 or not aligned or width > (128 if exact else 256)
-        else 4
-    )
+    warps = 8 if rows > 32 or rows * width > 32 * 128 or not aligned or (exact and width > 128) else 4
     # Looking up the page takes half of the stages: 5 keep two tiles of keys in flight, and 3 keep one.
-    crowded = rows * width > 32 * 256 if 128 < width <= 256 else width > 256 and not v_is_k
-    stages = 1 if exact and width > 128 else 3 if crowded else 5
+    stages = 1 if exact and width > 128 else 3 if width > 256 and not v_is_k else 5
     return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": stages}
 
 

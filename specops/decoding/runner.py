@@ -27,11 +27,11 @@ class Pass:
     mask: Tensor | None
 
 
-def attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, specops_pass: Pass, **options: Any
-) -> tuple[Tensor, None]:
+def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, **options: Any) -> tuple[Tensor, None]:
     """A transformers `AttentionInterface` function. It gets `[1, heads, T, dim]` and gives `[1, T, heads, dim]`."""
-    step = specops_pass
+    if not options.keys() >= {"specops_pass", "scaling"}:  # GPT-2, in transformers 5.0
+        raise ValueError(f"this transformers passes too little to {type(module).__name__}: upgrade to 5.27 or later")
+    step: Pass = options["specops_pass"]
     q, k, v = (rows[0].transpose(0, 1) for rows in (q, k, v))
     k_cache, v_cache = step.cache.layer(module.layer_idx, k, v)
     kv_append(k, v, k_cache, v_cache, step.block_table, step.prefix_lens, step.cu_nodes)
