@@ -18,6 +18,7 @@
 #endif
 
 #define SPECOPS_FORCE_INLINE inline __attribute__((always_inline))
+#define SPECOPS_INLINE_LAMBDA __attribute__((always_inline))
 #define SPECOPS_UNROLL _Pragma("GCC unroll 32")
 
 // Each instruction set has its own namespace, so that the linker never gives one's code to another.
@@ -111,6 +112,17 @@ inline Halves encode_float16(Floats x) {
   return out;
 }
 #endif
+
+// A bit for each lane in which either is NaN.
+SPECOPS_FORCE_INLINE uint32_t nan_bits(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q);
+#elif defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+#else
+  return lane_bits((a != a) | (b != b));
+#endif
+}
 
 // A quad is four neighbouring lanes. gather_quads fills quad q from `from(q)`. transpose_quads transposes each 4 x 4
 // block that four vectors hold in one quad.

@@ -1,4 +1,4 @@
-// The passes that walk.h needs, on the CPU. A row is widened a piece at a time into L1, whatever its type.
+// The passes that walk.h needs, on the CPU. They go over a row a piece at a time, whatever its type.
 #include <algorithm>
 #include <functional>
 #include <vector>
@@ -33,10 +33,17 @@ struct Piece {
   }
 };
 
+// kStride logits, in registers.
+struct Group {
+  Floats at[4];
+
+  SPECOPS_FORCE_INLINE Floats top() const { return vmax(vmax(at[0], at[1]), vmax(at[2], at[3])); }
+};
+
 Floats log_weights(const Law& law, Floats logits, float scale) { return vmin((logits - law.top) * scale, Floats{}); }
 
 Floats weights(const Law& law, Floats logits) {
-  return Floats(Ints(vexp2(log_weights(law, logits, law.scale * kLog2E))) & (logits >= law.floor));
+  return logits >= law.floor ? vexp2(log_weights(law, logits, law.scale * kLog2E)) : Floats{};
 }
 
 Floats noise_bounds(uint64_t key, Words tokens) {
@@ -62,18 +69,13 @@ class CpuRows {
   Ranked peak(int64_t row) const {
     // First the piece that holds the maximum, then its place there.
     const Ranked best = reduce(Ranked(0), greater<Ranked>, [&](Piece& piece, Ranked& best) {
-      read_logits(row, piece);
-      Floats tops[4] = {piece.at(0), piece.at(0), piece.at(0), piece.at(0)};
-      Ints nan{};
-      for (int i = 0; i < piece.padded; i += kStride) {
-        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
-          const Floats logits = piece.at(i + j * kLanes);
-          tops[j] = vmax(tops[j], logits);
-          nan |= logits != logits;
-        }
-      }
-      const Floats top = vmax(vmax(tops[0], tops[1]), vmax(tops[2], tops[3]));
-      if (lane_bits(nan)) best = kSawNan;
+      Floats top = splat(-INFINITY);
+      uint32_t nans = 0;
+      scan_logits(row, piece, [&](int, const Group& logits) SPECOPS_INLINE_LAMBDA {
+        top = vmax(top, logits.top());
+        nans |= nan_bits(logits.at[0], logits.at[1]) | nan_bits(logits.at[2], logits.at[3]);
+      });
+      if (nans) best = kSawNan;
       if (lane_bits(top > score_of(best))) best = ranked(lane_max(top), piece.first);
     });
     if (best == kSawNan || best == 0) return best;
@@ -143,41 +145,53 @@ class CpuRows {
   }
 
   Mass mass(const Law& law, float pivot) const {
-    const auto add = [](Mass a, Mass b) { return Mass{a.total + b.total, a.above + b.above}; };
-    return reduce(Mass{0, 0}, add, [&, law, pivot](Piece& piece, Mass& mass) {
-      read_logits(law.row, piece);
-      Floats total{}, above{};
-      for (int i = 0; i < piece.padded; i += kStride) {
-        if (!reaches(piece, i, law.floor)) continue;
-        SPECOPS_UNROLL for (int j = i; j < i + kStride; j += kLanes) {
-          const Floats weight = weights(law, piece.at(j));
-          total += weight;
-          above += Floats(Ints(weight) & (piece.at(j) > pivot));
-        }
-      }
-      mass = add(mass, {lane_sum(total), lane_sum(above)});
-    });
+    return weigh(law, pivot, [law](Floats logits) SPECOPS_INLINE_LAMBDA { return weights(law, logits); });
+  }
+
+  // Rough weights settle all but about 1 draw in 100, at half the cost. A float's pattern, read as a number, is within
+  // 6.2% of linear in its logarithm.
+  bool is_in_nucleus(const Law& law, float logit, float top_p) const {
+    constexpr double kMostError = 1.07;
+    if (const float factor = law.scale * kLog2E * 0x1p23f; factor <= FLT_MAX) {
+      const Mass rough = weigh(law, logit, [law, factor](Floats logits) SPECOPS_INLINE_LAMBDA {
+        const Floats pattern = vmax((logits - law.top) * factor + 127 * 0x1p23f, splat(0x1p23f));
+        return logits >= law.floor ? Floats(__builtin_convertvector(pattern, Ints)) : Floats{};
+      });
+      // The slack covers the rounding of the sums, which matters as top_p nears 1.
+      const double above = rough.above * (1 - double(top_p)), rest = (rough.total - rough.above) * top_p;
+      const double slack = rough.total * 1e-5;
+      if (above * kMostError + slack < rest) return true;
+      if (rest * kMostError + slack < above) return false;
+    }
+    return mass(law, logit).is_within(top_p);
   }
 
   Ranked draw(const Law& law, uint64_t key) const {
     return reduce(law.perturbed(law.top, law.best, key), greater<Ranked>, [&, law, key](Piece& piece, Ranked& best) {
-      read_logits(law.row, piece);
       // Below this logit, no noise is large enough to win.
       const float hopeless = fminf(law.top, law.top + (score_of(best) - kMaxGumbel - 1) / law.scale);
       const float floor = fmaxf(law.floor, hopeless);
-      for (int i = 0; i < piece.padded; i += kStride) {
-        if (!reaches(piece, i, floor)) continue;
-        const float to_beat = score_of(best);
-        uint64_t hopeful = 0;
-        SPECOPS_UNROLL for (int j = 0; j < kStride; j += kLanes) {
-          const Floats logits = piece.at(i + j);
-          const Floats bounds = log_weights(law, logits, law.scale) + noise_bounds(key, piece.tokens(i + j));
-          hopeful |= uint64_t(lane_bits((bounds >= to_beat) & (logits >= floor))) << j;
+      const float to_beat = score_of(best);
+      // The few tokens that might win are only listed here: a call inside the loop would cost it its registers.
+      int hopeful[kPiece], count = 0;
+      Words tokens = piece.tokens(0) - kStride;
+      scan_logits(law.row, piece, [&](int i, const Group& logits) SPECOPS_INLINE_LAMBDA {
+        tokens += kStride;
+        if (!lane_bits(logits.top() >= floor)) return;
+        Group bounds;
+        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
+          const Floats noise = noise_bounds(key, tokens + uint32_t(j * kLanes));
+          bounds.at[j] = vmin(logits.at[j] - law.top, Floats{}) * law.scale + noise;
         }
-        for (; hopeful; hopeful &= hopeful - 1) {
-          const int at = i + __builtin_ctzll(hopeful);
-          best = greater(best, law.perturbed(piece.values[at], piece.first + at, key));
+        if (__builtin_expect(!lane_bits(bounds.top() >= to_beat), 1)) return;
+        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
+          for_each_bit(lane_bits((bounds.at[j] >= to_beat) & (logits.at[j] >= floor)),
+                       [&](int lane) { hopeful[count++] = i + j * kLanes + lane; });
         }
+      });
+      for (int i = 0; i < count; ++i) {
+        const int token = piece.first + hopeful[i];
+        best = greater(best, law.perturbed(logit_at(args_, law.row, token), token, key));
       }
     });
   }
@@ -248,6 +262,23 @@ class CpuRows {
     return start;
   }
 
+  template <class Weight>
+  Mass weigh(const Law& law, float pivot, Weight weight_of) const {
+    const auto add = [](Mass a, Mass b) { return Mass{a.total + b.total, a.above + b.above}; };
+    return reduce(Mass{0, 0}, add, [&, law, pivot, weight_of](Piece& piece, Mass& mass) {
+      Floats total[2] = {}, above[2] = {};
+      scan_logits(law.row, piece, [&](int, const Group& logits) SPECOPS_INLINE_LAMBDA {
+        if (law.floor > -FLT_MAX && !lane_bits(logits.top() >= law.floor)) return;
+        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
+          const Floats weight = weight_of(logits.at[j]);
+          total[j % 2] += weight;
+          above[j % 2] = logits.at[j] > pivot ? above[j % 2] + weight : above[j % 2];
+        }
+      });
+      mass = add(mass, {lane_sum(total[0] + total[1]), lane_sum(above[0] + above[1])});
+    });
+  }
+
   template <class Values>
   static float sum(const Piece& piece, Values values) {
     Floats sums[4] = {};
@@ -255,12 +286,6 @@ class CpuRows {
       SPECOPS_UNROLL for (int j = 0; j < 4; ++j) sums[j] += values(i + j * kLanes);
     }
     return lane_sum(sums[0] + sums[1] + (sums[2] + sums[3]));
-  }
-
-  static bool reaches(const Piece& piece, int i, float floor) {
-    const Floats top =
-        vmax(vmax(piece.at(i), piece.at(i + kLanes)), vmax(piece.at(i + 2 * kLanes), piece.at(i + 3 * kLanes)));
-    return lane_bits(top >= floor);
   }
 
   static Floats draft_weights(Floats stored) { return Floats(Ints(stored) & (stored > 0) & (stored <= FLT_MAX)); }
@@ -275,6 +300,28 @@ class CpuRows {
         store(piece.values + i + j, lanes_of(bits >> j) | (logits != logits) ? logits : splat(-INFINITY));
       }
     }
+  }
+
+  // Calls `visit(offset, group)` over a piece, straight from the row unless it needs masking or padding.
+  template <class Visit>
+  SPECOPS_FORCE_INLINE void scan_logits(int64_t row, Piece& piece, Visit visit) const {
+    const bool staged = args_.allowed || piece.count < piece.padded;
+    if (staged) read_logits(row, piece);
+    const Dtype type = staged ? Dtype::float32 : args_.logits.type;
+    const char* from =
+        staged ? reinterpret_cast<char*>(piece.values) : args_.logits(row) + piece.first * float_bytes(type);
+    const auto scan = [&](auto tag) SPECOPS_INLINE_LAMBDA {
+      constexpr int kBytes = float_bytes(tag());
+      for (int i = 0, end = piece.padded; i < end; i += kStride) {
+        prefetch(from, (i + 2 * kPiece) * kBytes, kStride * kBytes);
+        Group group;
+        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) group.at[j] = load_floats<tag()>(from, i + j * kLanes);
+        visit(i, group);
+      }
+    };
+    if (type == Dtype::bfloat16) return scan(DtypeTag<Dtype::bfloat16>());
+    if (type == Dtype::float16) return scan(DtypeTag<Dtype::float16>());
+    scan(DtypeTag<Dtype::float32>());
   }
 
   void read_draft(const Residual& residual, Piece& piece) const {

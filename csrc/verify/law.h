@@ -34,6 +34,8 @@ struct Law {
 struct Mass {
   double total;
   double above;  // of the logits strictly over a pivot
+
+  SPECOPS_INLINE bool is_within(float top_p) const { return above < top_p * total; }
 };
 
 // Weights that no draw can have come from count as 0.

@@ -57,6 +57,10 @@ class GpuRows {
   __device__ __forceinline__ float kth_largest(const Law& law, int k) { return select(law, k, 0); }
   __device__ __forceinline__ float nucleus_floor(const Law& law, float top_p) { return select(law, 0, top_p); }
 
+  __device__ __forceinline__ bool is_in_nucleus(const Law& law, float logit, float top_p) {
+    return mass(law, logit).is_within(top_p);
+  }
+
   __device__ __forceinline__ Mass mass(const Law& law, float pivot) {
     uint64_t total = 0, above = 0;
     scan_logits(law.row, [&](int, const Values& logits) {

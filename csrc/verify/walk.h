@@ -5,6 +5,7 @@
 //   kth_largest(law, k)            the floor that top-k leaves
 //   nucleus_floor(law, top_p)      the floor that top-p leaves
 //   mass(law, pivot)               the law's weights, summed
+//   is_in_nucleus(law, logit, p)   whether top-p keeps that logit
 //   draw(law, key)                 the argmax of log-weight plus Gumbel noise
 //   draft_mass(residual)           the draft weights of the target's tokens that are not rejected, summed
 //   residual_mass(residual), draw_residual(residual, key)
@@ -157,9 +158,7 @@ class Walk {
       const int drawn = token_of(rows_.draw(kept, noise));
       if (!(top_p < 1)) return drawn;
       const float logit = logit_at(args_, kept.row, drawn);
-      if (!(logit < kept.top)) return drawn;
-      const Mass mass = rows_.mass(whole, logit);
-      if (mass.above < top_p * mass.total) return drawn;
+      if (!(logit < kept.top) || rows_.is_in_nucleus(whole, logit, top_p)) return drawn;
       // The next float up; but never a subnormal, which a CPU may be set to read as 0.
       kept.floor = fabsf(logit) < FLT_MIN ? FLT_MIN : from_order_key(order_key(logit) + 1);
     }

@@ -165,6 +165,18 @@ def test_a_seed_gives_one_text_alone_in_a_batch_and_under_any_fixed_tree(backend
     assert decode([0, 1, 2], [-1, 0, 1], 1) == alone
 
 
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_token_just_inside_or_outside_top_p(backend, side):
+    count = 20 if backend.is_slow else 4000
+    logits = torch.randn(count, 5).sort(descending=True).values
+    edge = logits.softmax(-1)[:, :2].sum(-1)
+    roots, ids = torch.full((count,), -1), torch.arange(count)
+    batch = dict(tokens=roots, parents=roots, cu_nodes=torch.arange(count + 1), max_len=1, seeds=ids, positions=ids)
+    tokens = backend.verify(logits, **batch, temperature=torch.ones(count), top_p=edge + side * 1e-4)[0]
+    expected = specops.verify(logits[:, : 3 if side > 0 else 2], **batch, temperature=torch.ones(count))[0]
+    assert torch.equal(tokens, expected)
+
+
 def test_the_noise_is_frozen():
     key = noise.stream_key(7, 100, noise.FIXED, 0)
     assert key == 0x856F8D43E20F854C
