@@ -14,17 +14,23 @@ namespace specops {
 
 class Predictor {
  public:
+  // Matches in the request's own text deserve more trust than those in others', so each kind has its own features.
+  enum MatchFeature {
+    kMatched,
+    kLength,  // log of the longest
+    kCount,   // log
+    kShare,   // of that kind's matches, long ones counting more
+    kMatchFeatures,
+  };
   enum Feature {
     kBias,
-    kMatched,
-    kMatchLength,  // log of the longest
-    kMatchCount,   // log
-    kMatchShare,   // of all matches, long ones counting more
-    kOwnPrompt,
-    kOwnOutput,
-    kNoise,     // what verify will add to this token's logit
-    kRecycled,  // for each order: the probability, its root, and whether a row exists that lacks the token
-    kFeatures = kRecycled + 3 * Recycler::kOrders,
+    kNoise,  // what verify will add to this token's logit
+    kInOwnOutput,
+    kOwnText,
+    kOtherText = kOwnText + int(kMatchFeatures),
+    // For each order: the root of the probability, and whether a row exists that lacks the token.
+    kRecycled = kOtherText + int(kMatchFeatures),
+    kFeatures = kRecycled + 2 * Recycler::kOrders,
   };
   using Features = std::array<float, kFeatures>;
 
@@ -65,11 +71,16 @@ class Predictor {
     }
   }
 
-  Features weights = {-2.9f, 0.5f, 1.2f,  0.3f, 1.6f,  0.6f, -0.5f, 0.8f, 0.2f,
-                      1.9f,  0,    -0.1f, 1.3f, -0.3f, 0.1f, 1.5f,  -0.3f};
+  // Fitted to a small chat model's answers to mixed prompts, and rounded.
+  // clang-format off
+  Features weights = {-2.9f, 0.9f, -0.9f,
+                      0.9f, 1.1f, 0.7f, 1.6f,
+                      -0.8f, 0.8f, 0.5f, 1.2f,
+                      1.8f, -0.2f, 0.9f, -0.3f, 0.5f, -0.4f};
+  // clang-format on
 
  private:
-  static constexpr float kRate = 0.02f;
+  static constexpr float kRate = 0.005f;
 
   static Features& features_of(int token, std::vector<Candidate>& candidates) {
     for (Candidate& candidate : candidates) {
@@ -79,21 +90,26 @@ class Predictor {
   }
 
   static void add_matches(const Query& query, const SuffixIndex& index, std::vector<Candidate>& candidates) {
-    float votes = 0;
+    float votes[2] = {};
     index.for_each_match(query.context, [&](const SuffixIndex::Match& match) {
-      Features& features = features_of(match.next, candidates);
+      const bool own = match.sequence == query.sequence;
+      Features& all = features_of(match.next, candidates);
+      float* features = &all[own ? kOwnText : kOtherText];
       const float length = float(match.length);
       features[kMatched] = 1;
-      features[kMatchLength] = std::max(features[kMatchLength], std::log(length));
-      features[kMatchCount] += 1;
-      features[kMatchShare] += length * length;
-      votes += length * length;
-      if (match.sequence == query.sequence)
-        features[match.position < query.prompt_length ? kOwnPrompt : kOwnOutput] = 1;
+      features[kLength] = std::max(features[kLength], std::log(length));
+      features[kCount] += 1;
+      features[kShare] += length * length;
+      votes[own] += length * length;
+      if (own && match.position >= query.prompt_length) all[kInOwnOutput] = 1;
     });
     for (Candidate& candidate : candidates) {
-      candidate.features[kMatchCount] = std::log(candidate.features[kMatchCount]);
-      candidate.features[kMatchShare] /= votes;
+      for (const bool own : {false, true}) {
+        float* features = &candidate.features[own ? kOwnText : kOtherText];
+        if (features[kMatched] == 0) continue;
+        features[kCount] = std::log(features[kCount]);
+        features[kShare] /= votes[own];
+      }
     }
   }
 
@@ -103,14 +119,13 @@ class Predictor {
       const Recycler::Guesses* guesses = recycler.find(query.context, order + 1);
       if (!(has_row[order] = guesses)) continue;
       for (const auto& [token, probability] : *guesses) {
-        if (probability > 0) features_of(token, candidates)[kRecycled + 3 * order] = probability;
+        if (probability > 0) features_of(token, candidates)[kRecycled + 2 * order] = std::sqrt(probability);
       }
     }
     for (Candidate& candidate : candidates) {
       for (int order = 0; order < Recycler::kOrders; ++order) {
-        float* features = &candidate.features[kRecycled + 3 * order];
-        features[1] = std::sqrt(features[0]);
-        features[2] = has_row[order] && features[0] == 0;
+        float* features = &candidate.features[kRecycled + 2 * order];
+        features[1] = has_row[order] && features[0] == 0;
       }
     }
   }

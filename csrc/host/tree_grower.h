@@ -48,7 +48,7 @@ class TreeGrower {
       const Node& node = nodes_[at];
       if (node.depth >= depths[node.tree]) return;
       for (const auto& candidate : predict(node.context, node.sequence, node.depth)) {
-        const float chance = node.chance * candidate.chance;
+        const float chance = node.chance * candidate.chance * (1 - kSurprise);
         if (chance >= kLeastChance) buds.push({chance, int(at), candidate.token});
       }
     };
@@ -107,6 +107,8 @@ class TreeGrower {
 
  private:
   static constexpr float kLeastChance = 0.002f;
+  // Even the surest copy ends, more often than the predictor can express. Along a chain that error would compound.
+  static constexpr float kSurprise = 0.07f;
 
   struct Node {
     Context context;

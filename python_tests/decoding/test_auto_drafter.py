@@ -55,7 +55,7 @@ def test_guesses_after_a_rejected_node_are_recycled_in_later_batches():
 
 def test_a_source_that_keeps_failing_loses_trust():
     grower, chances = _host.TreeGrower(), []
-    for step in range(100):
+    for step in range(500):
         a, b, c = range(3 * step, 3 * step + 3)
         chances += grower_of([a, b, c, a, b], grower=grower).grow([0], [1], 1)
         grower.observe([[9999]], [[], []], [[], []])

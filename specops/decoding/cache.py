@@ -1,7 +1,7 @@
 """A paged KV cache that grows on demand."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,12 +10,14 @@ PAGE_SIZE = 64
 
 
 class PagedCache:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, lengths: Iterable[int]) -> None:
+        """Starts with room for sequences of these lengths, and a tree for each: growing later copies the cache."""
         self.device = device
         self.layers: dict[int, tuple[Tensor, ...]] = {}  # keys and values, each [pages, PAGE_SIZE, heads, dim]
         self.pages = 0
         self.free: list[int] = []
         self.owned: defaultdict[int, list[int]] = defaultdict(list)
+        self._grow(sum(length // PAGE_SIZE + 2 for length in lengths))
 
     def block_table(self, owners: Sequence[int], lengths: Sequence[int]) -> Tensor:
         """Gives each owner pages for that many positions."""

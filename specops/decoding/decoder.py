@@ -87,7 +87,7 @@ class Decoder:
         return self._run(requests if max_new_tokens else [], runner.tensor(stops))
 
     def _run(self, requests: list[Request], stops: Tensor) -> Iterator[tuple[int, list[int]]]:
-        cache = PagedCache(self._runner.device)
+        cache = PagedCache(self._runner.device, (request.likely_length for request in requests))
         advance = self._prefill
         self._batch = batch = object()
         while requests:

@@ -22,7 +22,7 @@ class ModelDrafter(Drafter):
         self.start([])
 
     def start(self, requests: Sequence[Request]) -> None:
-        self.cache = PagedCache(self.runner.device)
+        self.cache = PagedCache(self.runner.device, (request.likely_length for request in requests))
         # For each request: how many of its tokens are cached, and the guesses cached after them.
         self.cached: dict[int, tuple[int, list[int]]] = {}
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+LIKELY_TOKENS = 512  # a huge max_new_tokens often means "until it stops"
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -37,6 +39,10 @@ class Request:
     room: int  # tokens that it may still emit
     sampling: Sampling
     seed: int
+
+    @property
+    def likely_length(self) -> int:
+        return len(self.tokens) + min(self.room, LIKELY_TOKENS)
 
 
 def sampling_controls(requests: Sequence[Request], device: torch.device) -> dict[str, Any]:

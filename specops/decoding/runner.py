@@ -78,7 +78,6 @@ class Runner:
 
     def read(self, cache: PagedCache, chains: Mapping[int, tuple[int, Sequence[int]]]) -> Tensor:
         """Reads each owner's (prefix length, further tokens), and gives the logits after the last token of each."""
-        cache.block_table(list(chains), [prefix + len(tokens) for prefix, tokens in chains.values()])  # grows once
         rows = (
             (owner, prefix + i, token, i + 1 == len(tokens))
             for owner, (prefix, tokens) in chains.items()
