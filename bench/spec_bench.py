@@ -63,12 +63,8 @@ def run(args):
     print_speeds(speeds)
 
     for way, drafter in ((PLAIN, None), (TREES, "auto")):
-        stream, batch, prefilled = (
-            specops.Decoder(model, drafter).stream(prompts, args.new_tokens),
-            defaultdict(list),
-            0,
-        )
-        for index, tokens in stream:
+        batch, prefilled = defaultdict(list), 0
+        for index, tokens in specops.Decoder(model, drafter).stream(prompts, args.new_tokens):
             prefilled = prefilled or time.perf_counter()
             batch[index] += tokens
         rate = (sum(map(len, batch.values())) - len(batch)) / (time.perf_counter() - prefilled)

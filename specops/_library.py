@@ -21,6 +21,8 @@ native.specops_has_cuda.restype = ctypes.c_bool
 
 ops = torch.ops.specops
 
+MAX_POSITIONS = 2**30  # as in csrc/common/batch_checks.cpp
+
 
 def active_isa() -> str:
     """The instruction set that the CPU kernels are using."""

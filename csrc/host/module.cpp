@@ -35,6 +35,5 @@ PYBIND11_MODULE(_host, module) {
       .def("add_sequence", &specops::add_sequence)
       .def("grow", &TreeGrower::grow)
       .def("keep", &TreeGrower::keep)
-      .def("observe", &specops::observe)
-      .def_property_readonly("weights", [](const TreeGrower& grower) { return grower.predictor.weights; });
+      .def("observe", &specops::observe);
 }

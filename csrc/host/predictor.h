@@ -58,7 +58,7 @@ class Predictor {
         const float noise = gumbel(token_bits(query.noise_key, uint32_t(token)));
         features[kNoise] = std::min(query.temperature, 1.0f) * (noise - 1);
       }
-      const float score = std::inner_product(features.begin(), features.end(), weights.begin(), 0.0f);
+      const float score = std::inner_product(features.begin(), features.end(), weights_.begin(), 0.0f);
       total += chance = std::exp(std::min(score, 30.0f));
     }
     for (Candidate& candidate : candidates) candidate.chance /= total;
@@ -67,20 +67,20 @@ class Predictor {
 
   void learn(const std::vector<Candidate>& candidates, int emitted) {
     for (const auto& [token, chance, features] : candidates) {
-      for (int i = 0; i < kFeatures; ++i) weights[i] += kRate * (float(token == emitted) - chance) * features[i];
+      for (int i = 0; i < kFeatures; ++i) weights_[i] += kRate * (float(token == emitted) - chance) * features[i];
     }
   }
 
-  // Fitted to a small chat model's answers to mixed prompts, and rounded.
-  // clang-format off
-  Features weights = {-2.9f, 0.9f, -0.9f,
-                      0.9f, 1.1f, 0.7f, 1.6f,
-                      -0.8f, 0.8f, 0.5f, 1.2f,
-                      1.8f, -0.2f, 0.9f, -0.3f, 0.5f, -0.4f};
-  // clang-format on
-
  private:
   static constexpr float kRate = 0.005f;
+
+  // Fitted to a small chat model's answers to mixed prompts, and rounded.
+  // clang-format off
+  Features weights_ = {-2.9f, 0.9f, -0.9f,
+                       0.9f, 1.1f, 0.7f, 1.6f,
+                       -0.8f, 0.8f, 0.5f, 1.2f,
+                       1.8f, -0.2f, 0.9f, -0.3f, 0.5f, -0.4f};
+  // clang-format on
 
   static Features& features_of(int token, std::vector<Candidate>& candidates) {
     for (Candidate& candidate : candidates) {

@@ -90,7 +90,7 @@ class TreeGrower {
     for (size_t tree = 0; tree < roots_; ++tree) {
       Context context = nodes_[tree].context;
       for (size_t depth = 0; depth < emitted[tree].size(); context = context.then(emitted[tree][depth++])) {
-        predictor.learn(predict(context, nodes_[tree].sequence, int(depth)), emitted[tree][depth]);
+        predictor_.learn(predict(context, nodes_[tree].sequence, int(depth)), emitted[tree][depth]);
       }
     }
     for (size_t tree = 0; tree < roots_; ++tree) {
@@ -102,8 +102,6 @@ class TreeGrower {
     nodes_.clear();
     roots_ = 0;
   }
-
-  Predictor predictor;
 
  private:
   static constexpr float kLeastChance = 0.002f;
@@ -125,11 +123,12 @@ class TreeGrower {
   std::vector<Predictor::Candidate> predict(const Context& context, int sequence, int depth) const {
     const auto [prompt_length, temperature, seed] = sampling_[sequence];
     const uint64_t key = stream_key(seed, index_[sequence].size() - 1 + depth, Purpose::fixed, 0);
-    return predictor.predict({context, sequence, prompt_length, temperature, key}, index_, recycler_);
+    return predictor_.predict({context, sequence, prompt_length, temperature, key}, index_, recycler_);
   }
 
   SuffixIndex index_;
   Recycler recycler_;
+  Predictor predictor_;
   std::vector<Sampling> sampling_;
   std::vector<Node> nodes_;  // the roots, then the others in the order grown
   size_t roots_ = 0;

@@ -40,7 +40,7 @@ struct Group {
   SPECOPS_FORCE_INLINE Floats top() const { return vmax(vmax(at[0], at[1]), vmax(at[2], at[3])); }
 };
 
-Floats log_weights(const Law& law, Floats logits, float scale) { return vmin((logits - law.top) * scale, Floats{}); }
+Floats log_weights(const Law& law, Floats logits, float scale) { return vmin(logits - law.top, Floats{}) * scale; }
 
 Floats weights(const Law& law, Floats logits) {
   return logits >= law.floor ? vexp2(log_weights(law, logits, law.scale * kLog2E)) : Floats{};
@@ -181,7 +181,7 @@ class CpuRows {
         Group bounds;
         SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
           const Floats noise = noise_bounds(key, tokens + uint32_t(j * kLanes));
-          bounds.at[j] = vmin(logits.at[j] - law.top, Floats{}) * law.scale + noise;
+          bounds.at[j] = log_weights(law, logits.at[j], law.scale) + noise;
         }
         if (__builtin_expect(!lane_bits(bounds.top() >= to_beat), 1)) return;
         SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
@@ -310,7 +310,7 @@ class CpuRows {
     const Dtype type = staged ? Dtype::float32 : args_.logits.type;
     const char* from =
         staged ? reinterpret_cast<char*>(piece.values) : args_.logits(row) + piece.first * float_bytes(type);
-    const auto scan = [&](auto tag) SPECOPS_INLINE_LAMBDA {
+    with_dtype(type, [&](auto tag) SPECOPS_INLINE_LAMBDA {
       constexpr int kBytes = float_bytes(tag());
       for (int i = 0, end = piece.padded; i < end; i += kStride) {
         prefetch(from, (i + 2 * kPiece) * kBytes, kStride * kBytes);
@@ -318,10 +318,7 @@ class CpuRows {
         SPECOPS_UNROLL for (int j = 0; j < 4; ++j) group.at[j] = load_floats<tag()>(from, i + j * kLanes);
         visit(i, group);
       }
-    };
-    if (type == Dtype::bfloat16) return scan(DtypeTag<Dtype::bfloat16>());
-    if (type == Dtype::float16) return scan(DtypeTag<Dtype::float16>());
-    scan(DtypeTag<Dtype::float32>());
+    });
   }
 
   void read_draft(const Residual& residual, Piece& piece) const {

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specops._library import MAX_POSITIONS
 from specops._triton import attention_kernels as kernels
 
-MAX_POSITIONS = 2**30  # as in csrc/common/batch_checks.cpp
 MAX_SPLITS = 64
 LEAST_SPLIT = 128  # keys
 PROGRAMS_PER_SM = 2

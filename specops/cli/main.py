@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import specops
+from specops._library import MAX_POSITIONS
 from specops.cli.display import Printer, Speed, Timer, inert
 from specops.cli.models import encode, load_model, load_tokenizer
 from specops.cli.prompts import read_prompts
@@ -45,7 +46,7 @@ def note(text: str) -> None:
 def generate(args: argparse.Namespace) -> None:
     # Whatever can be refused is refused before the model loads, or failing that, before the first text.
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.min_p)
-    whole_number("--max-new-tokens", args.max_new_tokens, 0, 2**30)
+    whole_number("--max-new-tokens", args.max_new_tokens, 0, MAX_POSITIONS)
     prompts = read_prompts(args.prompts) if args.prompts else [args.prompt]
     if not prompts[0].strip():
         raise ValueError("the prompt is empty")

@@ -30,6 +30,7 @@ class ModelDrafter(Drafter):
         chains: dict[int, list[int]] = {request.index: [] for request in requests}
         for finished in self.cached.keys() - chains.keys():
             self.cache.release(finished)
+            del self.cached[finished]
         unread = {request.index: self._unread(request) for request in requests}
         confidence = dict.fromkeys(chains, 1.0)
         growing = list(requests)

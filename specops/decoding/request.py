@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specops._library import MAX_POSITIONS
+
 LIKELY_TOKENS = 512  # a huge max_new_tokens often means "until it stops"
 
 
@@ -95,7 +97,7 @@ def make_requests(
     prompts, seed = _plain(prompts), _plain(seed)
     if not _is_list(prompts):
         raise TypeError(f"prompts must be a list of token-id lists, got {type(prompts).__name__}")
-    room = whole_number("max_new_tokens", max_new_tokens, 0, 2**30)
+    room = whole_number("max_new_tokens", max_new_tokens, 0, MAX_POSITIONS)
     seeds = seed if _is_list(seed) else [seed] * len(prompts)
     if len(seeds) != len(prompts):
         raise ValueError(f"seed must be one number, or one for each of the {len(prompts)} prompts, got {len(seeds)}")

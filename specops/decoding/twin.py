@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specops._library import ops
+from specops._library import MAX_POSITIONS, ops
 
 # Each of these is tested against transformers. Others may hide state, biases or masks that the loop would not apply.
 MODEL_TYPES = ("gemma", "gemma2", "gpt2", "llama", "mistral", "qwen2", "qwen3")
@@ -48,7 +48,7 @@ def position_limit(config: Any) -> int:
         return int(rope["original_max_position_embeddings"])
     if config.model_type == "gpt2" or rope.get("rope_type") == "dynamic":
         return int(config.max_position_embeddings)
-    return 2**30
+    return MAX_POSITIONS
 
 
 class InPlaceLinear(nn.Module):
