@@ -7,6 +7,7 @@ import torch
 
 import specops
 from python_tests.ops import cases
+from python_tests.ops import test_verify_law as law
 from python_tests.ops.cases import FLOATS, INF, NAN, bounds, floats, ints
 from specops import reference
 from specops.reference import noise
@@ -175,6 +176,34 @@ def test_a_token_just_inside_or_outside_top_p(backend, side):
     tokens = backend.verify(logits, **batch, temperature=torch.ones(count), top_p=edge + side * 1e-4)[0]
     expected = specops.verify(logits[:, : 3 if side > 0 else 2], **batch, temperature=torch.ones(count))[0]
     assert torch.equal(tokens, expected)
+
+
+# The law tests need too many samples for the shim. These take their cases, and compare with the CPU kernel instead.
+@pytest.mark.parametrize(
+    ("p", "q", "child", "options"),
+    [
+        ([0.5, 0.5], None, 0, {}),
+        ([0.1, 0.6, 0.3], [0.6, 0.3, 0.1], None, {}),
+        ([0.7, 0.2, 0.1], None, 2, dict(min_p=torch.full((40,), 0.2))),
+        ([0.2, 0.3, 0.5], [0.5, 0.5], None, {}),
+        ([0.2, 0.3, 0.5], [0.7, 0.3, 0], 2, {}),
+        ([INF, 9, INF], None, 1, {}),
+    ],
+)
+def test_the_law_cases_give_the_cpu_kernels_tokens(backend, monkeypatch, p, q, child, options):
+    monkeypatch.setattr(law, "SAMPLES", 40)
+    children = law.draws(q) if child is None else law.always(child)
+    tokens, expected = (law.first_tokens(ops, p, children, q, **options) for ops in (backend, specops))
+    assert torch.equal(tokens, expected)
+
+
+@pytest.mark.parametrize("drawn", ["fixed", "with_replacement", "without_replacement"])
+def test_sequences_over_several_steps_are_the_cpu_kernels(backend, drawn):
+    def texts(ops):
+        torch.manual_seed(0)
+        return law.decode(ops, drawn, law.FILTERED, 40)
+
+    assert torch.equal(texts(backend), texts(specops))
 
 
 def test_the_noise_is_frozen():

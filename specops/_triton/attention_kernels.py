@@ -88,7 +88,7 @@ def _masked_reach(mask_rows, word_stride, words, prefix, window, HAS_WINDOW: tl.
     first = tl.zeros(mask_rows.shape, tl.int32)
     used = tl.zeros(mask_rows.shape, tl.int32)
     room = first + window
-    for step in tl.range(words, num_stages=1):  # as a `while`, it stops Triton from pipelining the main loop
+    for step in tl.range(words, num_stages=1):
         index = words - 1 - step
         bits = tl.load(mask_rows + index.to(tl.int64) * word_stride).to(tl.uint32, bitcast=True)
         used = tl.maximum(used, tl.where(bits != 0, index + 1, 0))
@@ -251,6 +251,7 @@ def attend(
         top = tl.maximum(top, sink)
         weight_sum = tl.exp2(sink - top)
 
+    # Counted from 0: Triton does not pipeline a loop whose start comes out of a `while` over tensors.
     shared_positions = start + leading * BLOCK_N + tl.arange(0, BLOCK_N)
     for index in range(shared):
         total, top, weight_sum = _attend_tile(
