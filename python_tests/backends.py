@@ -22,7 +22,13 @@ ISAS = ["sse2", "avx2", "avx512"] if platform.machine() == "x86_64" else ["neon"
 def names_for(op, large, native):
     if SANITIZED:
         # Two chip sizes, so that the same case runs with and without teams of blocks.
-        shims = [] if op in ("tree_attention", "linear") else ["shim", "shim-1sm"] if op == "verify" else ["shim"]
+        shims = (
+            []
+            if op in ("tree_attention", "linear")
+            else ["shim", "shim-1sm"]
+            if op in ("verify", "sampling")
+            else ["shim"]
+        )
         return [] if large else ISAS[-2:] + shims
     names = list(ISAS)
     if not large and not native:

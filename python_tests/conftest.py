@@ -1,5 +1,7 @@
 import os
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or the workers' idle threads spin on each other's cores
+
 import pytest
 import torch
 

@@ -3,11 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from specops import reference
+from specops import reference, testing
+from specops.gaussian import verify_gaussian
+from specops.grammar import grammar_mask
 from specops.ops.attention import tree_attention
 from specops.ops.kv_cache import kv_append, kv_compact
 from specops.ops.linear import linear
-from specops.ops.tree import tree_mask
+from specops.ops.sampling import draw_children, token_logprobs
+from specops.ops.tree import gather_path, tree_mask
 from specops.ops.verify import verify
 
 if TYPE_CHECKING:
@@ -20,13 +23,19 @@ __all__ = [
     "Draft",
     "Drafter",
     "Generation",
+    "draw_children",
+    "gather_path",
+    "grammar_mask",
     "kv_append",
     "kv_compact",
     "linear",
     "reference",
+    "testing",
+    "token_logprobs",
     "tree_attention",
     "tree_mask",
     "verify",
+    "verify_gaussian",
 ]
 
 

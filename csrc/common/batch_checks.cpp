@@ -20,6 +20,14 @@ Batch batch_of(const Tensor& cu_nodes, const Tensor& packed) {
   return {cu_nodes.indices(), cu_nodes.size(0) - 1, packed.size(0)};
 }
 
+Paths paths_of(const Tensor& path, const Tensor& lengths, const Batch& batch) {
+  path.has_shape({{"B", batch.requests}, {"max_len"}}).is_index();
+  if (path.size(1) > kMaxCount / greater<int64_t>(1, batch.requests)) {
+    path.refuse("must have at most ", kMaxCount, " entries, got ", path.shape());
+  }
+  return {batch, path.indices(), lengths.has_shape({{"B", batch.requests}}).is_index().indices(), path.size(1)};
+}
+
 PageTable page_table_of(const Tensor& block_table, const Tensor& prefix_lens, const Tensor& cache, int64_t requests) {
   block_table.has_shape({{"B", requests}, {"max_pages"}}).is_index().has_size_between(1, "columns", 0, kMaxCount);
   prefix_lens.has_shape({{"B", requests}}).is_index();
@@ -59,6 +67,22 @@ Batch ValueChecks::batch(Batch batch, const Tensor& cu_nodes) {
            bounds(request + 1), " for request ", request);
   }
   return batch;
+}
+
+Paths ValueChecks::paths(Paths paths, const Tensor& cu_nodes, const Tensor& path, const Tensor& lengths) {
+  paths = {batch(paths.batch, cu_nodes), on_host(path), on_host(lengths), paths.max_len};
+  for (int64_t request = 0; request < paths.batch.requests; ++request) {
+    const int64_t length = paths.lengths(request);
+    if (length < 0 || length > paths.max_len) {
+      refuse(op_, "lengths[", request, "] must be from 0 to max_len=", paths.max_len, ", got ", length);
+    }
+    for (int64_t k = 0; k < length; ++k) {
+      if (paths.row(request, k) >= 0) continue;
+      refuse(op_, "path[", request, ", ", k, "] must be one of the request's ", paths.batch.span(request).count,
+             " nodes, got ", paths.nodes(request, k));
+    }
+  }
+  return paths;
 }
 
 PageTable ValueChecks::table(PageTable table, const Tensor& block_table, const Tensor& prefix_lens) {

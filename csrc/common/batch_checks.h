@@ -9,6 +9,8 @@ namespace specops {
 
 Batch batch_of(const Tensor& cu_nodes, const Tensor& packed);
 
+Paths paths_of(const Tensor& path, const Tensor& lengths, const Batch& batch);
+
 // `cache` is any of the caches that the table serves.
 PageTable page_table_of(const Tensor& block_table, const Tensor& prefix_lens, const Tensor& cache, int64_t requests);
 
@@ -22,7 +24,8 @@ class ValueChecks {
   bool wanted() const { return wanted_; }
 
   Indices on_host(const Tensor& tensor);
-  Batch batch(Batch batch, const Tensor& cu_nodes);  // also checks it
+  Batch batch(Batch batch, const Tensor& cu_nodes);                                             // also checks it
+  Paths paths(Paths paths, const Tensor& cu_nodes, const Tensor& path, const Tensor& lengths);  // also checks them
   PageTable table(PageTable table, const Tensor& block_table, const Tensor& prefix_lens);
 
   // Positions `prefix + begin` up to `prefix + end` of a request must be in its row of the table, on real pages.

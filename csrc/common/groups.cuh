@@ -11,12 +11,33 @@ __device__ __forceinline__ bool aligned_to(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
 
+using Values = float[kGroup];
+
+// values[index], without moving the array out of registers.
+__device__ __forceinline__ float pick(const Values& values, int index) {
+  float value = values[0];
+#pragma unroll
+  for (int i = 1; i < kGroup; ++i) value = i == index ? values[i] : value;
+  return value;
+}
+
+__device__ __forceinline__ void put(Values& values, int index, float value) {
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) values[i] = i == index ? value : values[i];
+}
+
+template <class Visit>
+__device__ __forceinline__ void for_each_bit(unsigned bits, Visit visit) {
+#pragma unroll 1
+  for (; bits; bits &= bits - 1) visit(__ffs(bits) - 1);
+}
+
 // A group as it was loaded. Nothing waits for the load until `decode`, so several can be in flight.
 struct RawGroup {
   uint4 low, high;
   bool halves;  // `low` holds eight 16-bit values; otherwise both hold float32
 
-  __device__ __forceinline__ void decode(Dtype type, float (&values)[kGroup]) const {
+  __device__ __forceinline__ void decode(Dtype type, Values& values) const {
     const uint32_t words[kGroup] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     if (!halves) {
 #pragma unroll
@@ -63,7 +84,7 @@ __device__ __forceinline__ RawGroup load_group(const char* row, Dtype type, int 
   return group;
 }
 
-__device__ __forceinline__ void store_group(char* row, Dtype type, int size, int first, const float (&values)[kGroup]) {
+__device__ __forceinline__ void store_group(char* row, Dtype type, int size, int first, const Values& values) {
   if (!aligned_to(row, 16) || first + kGroup > size) {
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {

@@ -1,6 +1,8 @@
 // Vectors of the width that this file is being compiled for. Everything that differs by instruction set is here.
 #pragma once
 
+#include <array>
+
 #include "common/isa.h"
 #include "common/views.h"
 
@@ -211,9 +213,40 @@ SPECOPS_FORCE_INLINE float lane_max(Floats x) {
 // True in the lanes whose bit is set.
 SPECOPS_FORCE_INLINE Ints lanes_of(uint32_t bits) { return (((Words{} + 1) << lane_indices()) & bits) != 0; }
 
+// `yes` in the lanes whose bit is set, and `no` in the others.
+SPECOPS_FORCE_INLINE Floats choose(uint32_t bits, Floats yes, Floats no) {
+#if defined(__AVX512F__)
+  return _mm512_mask_blend_ps(__mmask16(bits), no, yes);
+#else
+  return lanes_of(bits) ? yes : no;
+#endif
+}
+
 template <class Visit>
 SPECOPS_FORCE_INLINE void for_each_bit(uint32_t bits, Visit visit) {
   for (; bits; bits &= bits - 1) visit(__builtin_ctz(bits));
+}
+
+// Stores the lanes whose bit is set, side by side. It may write a whole vector.
+template <class Vector>
+SPECOPS_FORCE_INLINE void store_chosen(void* to, Vector vector, uint32_t bits) {
+#if defined(__AVX512F__)
+  store(to, _mm512_maskz_compress_epi32(__mmask16(bits), __m512i(vector)));
+#elif defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
+  static constexpr auto kOrders = [] {
+    std::array<uint64_t, 256> orders{};
+    for (int chosen = 0; chosen < 256; ++chosen) {
+      for (int lane = 7; lane >= 0; --lane) {
+        if (chosen >> lane & 1) orders[chosen] = orders[chosen] << 8 | lane;
+      }
+    }
+    return orders;
+  }();
+  store(to, _mm256_permutevar8x32_epi32(__m256i(vector), __m256i(widen(load<Bytes>(&kOrders[bits])))));
+#else
+  char* next = static_cast<char*>(to);
+  for (int lane = 0; lane < kLanes; next += 4 * (bits >> lane++ & 1)) store(next, vector[lane]);
+#endif
 }
 
 constexpr float kLog2E = 1.44269504f;

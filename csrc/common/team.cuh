@@ -26,11 +26,6 @@ struct TeamMemory {
   unsigned* counters;  // zero at launch
   uint64_t* slots;     // [team, 2, block, column]
   int size;            // blocks in a team
-
-  static int64_t counter_bytes(int64_t teams, int size) { return size > 1 ? teams * kCounterWords * 4 : 0; }
-  static int64_t bytes(int64_t teams, int size) {
-    return size > 1 ? counter_bytes(teams, size) + teams * 2 * size * kMaxColumns * 8 : 0;
-  }
 };
 
 // Both here and in global memory, two buffers used in turn let one barrier serve a reduction.

@@ -63,11 +63,18 @@ Tensor::~Tensor() {
 AtenTensorOpaque* Tensor::release() { return std::exchange(handle_, nullptr); }
 
 Tensor Tensor::empty(const int64_t* sizes, int64_t dims, Dtype type, Device device) {
+  return allocate(sizes, dims, kTorchTypes[int(type)], device);
+}
+
+Tensor Tensor::new_empty(const int64_t* sizes, int64_t dims) const {
+  return allocate(sizes, dims, info_.torch_type, info_.device);
+}
+
+Tensor Tensor::allocate(const int64_t* sizes, int64_t dims, int32_t torch_type, Device device) {
   std::vector<int64_t> strides(dims, 1);
   for (int64_t dim = dims - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * greater<int64_t>(sizes[dim], 1);
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(dims, sizes, strides.data(), kTorchTypes[int(type)], device.type, device.index,
-                               &handle) != 0) {
+  if (aoti_torch_empty_strided(dims, sizes, strides.data(), torch_type, device.type, device.index, &handle) != 0) {
     throw std::runtime_error("specops: out of memory for a result on " + device.name());
   }
   return Tensor(handle, "", "result");
@@ -138,12 +145,13 @@ const Tensor& Tensor::has_size_between(int64_t dim, const char* what, int64_t le
 
 Indices Tensor::indices() const {
   if (!*this) return {};
-  return {info_.data, {stride(0), dims() > 1 ? stride(1) : 0}, type() == Dtype::int64, true};
+  return {
+      info_.data, {stride(0), dims() > 1 ? stride(1) : 0, dims() > 2 ? stride(2) : 0}, type() == Dtype::int64, true};
 }
 
 Scalars Tensor::scalars() const {
   if (!*this) return {};
-  return {info_.data, dims() == 0 || size(0) == 1 ? 0 : stride(0), type()};
+  return {info_.data, {dims() == 0 || size(0) == 1 ? 0 : stride(0), dims() > 1 ? stride(1) : 0}, type()};
 }
 
 FloatRows Tensor::rows() const {

@@ -49,7 +49,8 @@ class Tensor {
   static Tensor empty(std::initializer_list<int64_t> sizes, Dtype type, Device device) {
     return empty(sizes.begin(), int64_t(sizes.size()), type, device);
   }
-  Tensor copy_to_host() const;  // waits for the GPU
+  Tensor new_empty(const int64_t* sizes, int64_t dims) const;  // of this one's type, whatever it is
+  Tensor copy_to_host() const;                                 // waits for the GPU
   AtenTensorOpaque* release();
 
   explicit operator bool() const { return info_.defined; }
@@ -86,6 +87,8 @@ class Tensor {
   FloatRows rows() const;
 
  private:
+  static Tensor allocate(const int64_t* sizes, int64_t dims, int32_t torch_type, Device device);
+
   AtenTensorOpaque* handle_ = nullptr;
   struct Info {
     const char* op = "";

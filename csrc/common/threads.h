@@ -58,4 +58,18 @@ class Scratch {
   float* data_;
 };
 
+// Uninitialised memory that is allocated only if it is asked for. Growing loses its contents.
+template <class T>
+class Buffer {
+ public:
+  T* reserve(int64_t count) {
+    if (count > capacity_) data_.reset(new T[capacity_ = count]);
+    return data_.get();
+  }
+
+ private:
+  std::unique_ptr<T[]> data_;
+  int64_t capacity_ = 0;
+};
+
 }  // namespace specops

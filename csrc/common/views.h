@@ -21,16 +21,16 @@ SPECOPS_INLINE constexpr T greater(T a, T b) {
 SPECOPS_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 SPECOPS_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// int32 or int64, one or two dimensions, any strides. False when the argument was None.
+// int32 or int64, up to three dimensions, any strides. False when the argument was None.
 struct Indices {
   const void* data = nullptr;
-  int64_t strides[2] = {0, 0};
+  int64_t strides[3] = {0, 0, 0};
   bool wide = false;
   bool given = false;
 
   SPECOPS_INLINE explicit operator bool() const { return given; }
-  SPECOPS_INLINE int64_t operator()(int64_t i, int64_t j = 0) const {
-    const int64_t at = i * strides[0] + j * strides[1];
+  SPECOPS_INLINE int64_t operator()(int64_t i, int64_t j = 0, int64_t k = 0) const {
+    const int64_t at = i * strides[0] + j * strides[1] + k * strides[2];
     return wide ? static_cast<const int64_t*>(data)[at] : static_cast<const int32_t*>(data)[at];
   }
 };
@@ -38,11 +38,14 @@ struct Indices {
 // A small float parameter: a control, a scale, a bias. One value serves every index through a stride of 0.
 struct Scalars {
   const void* data = nullptr;
-  int64_t stride = 0;
+  int64_t strides[2] = {0, 0};
   Dtype type = Dtype::float32;
 
   SPECOPS_INLINE explicit operator bool() const { return data != nullptr; }
-  SPECOPS_INLINE float get(int64_t i, float absent) const { return data ? load_float(data, type, i * stride) : absent; }
+  SPECOPS_INLINE float get(int64_t i, float absent) const { return data ? (*this)(i, 0) : absent; }
+  SPECOPS_INLINE float operator()(int64_t i, int64_t j) const {
+    return load_float(data, type, i * strides[0] + j * strides[1]);
+  }
 };
 
 // Floats in contiguous rows, under up to three leading dimensions whose strides are in bytes.
@@ -88,6 +91,21 @@ struct Batch {
       }
     }
     return low;
+  }
+};
+
+// The nodes that verify accepted: `lengths(b)` of them in row `b` of `nodes`.
+struct Paths {
+  Batch batch;
+  Indices nodes, lengths;
+  int64_t max_len = 0;
+
+  // The packed row of a path's k-th node; -1 past the path's end, and for bad values.
+  SPECOPS_INLINE int64_t row(int64_t request, int64_t k) const {
+    if (k >= lengths(request)) return -1;
+    const Span span = batch.span(request);
+    const int64_t node = nodes(request, k);
+    return node >= 0 && node < span.count ? span.begin + node : -1;
   }
 };
 

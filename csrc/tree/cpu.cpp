@@ -37,6 +37,15 @@ void tree_mask(const TreeMask& args) {
   for (int64_t row = ordered ? batch.cu_nodes(batch.requests) : 0; row < batch.rows; ++row) climb_row(args, row);
 }
 
+void gather_path(const GatherPath& args) {
+  for_each_task(args.entries(), args.entries() * args.row_bytes() > kBytesWorthThreads, [&](int64_t entry) {
+    char* to = args.out + entry * args.row_bytes();
+    const int64_t row = args.row_of(entry);
+    if (row < 0) return void(memset(to, 0, args.row_bytes()));
+    for (uint32_t run = 0; run < args.runs; ++run, to += args.run) memcpy(to, args.run_at(row, run), args.run);
+  });
+}
+
 }  // namespace
 }  // namespace specops::SPECOPS_ISA
 
@@ -45,3 +54,9 @@ void specops::tree_mask_cpu(const TreeMask& args) {
   SPECOPS_ISA::tree_mask(args);
 }
 template void specops::tree_mask_cpu<specops::Isa::SPECOPS_ISA>(const TreeMask&);
+
+template <specops::Isa>
+void specops::gather_path_cpu(const GatherPath& args) {
+  SPECOPS_ISA::gather_path(args);
+}
+template void specops::gather_path_cpu<specops::Isa::SPECOPS_ISA>(const GatherPath&);

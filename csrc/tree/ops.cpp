@@ -38,6 +38,59 @@ struct TreeMaskOp : Call {
   }
 };
 
+struct GatherPathOp : Call {
+  static constexpr const char* kName = "gather_path";
+  using Call::Call;
+
+  Tensor values = tensor("values");      // [T, ...]
+  Tensor cu_nodes = tensor("cu_nodes");  // [B + 1]
+  Tensor path = tensor("path");          // [B, max_len]
+  Tensor lengths = tensor("lengths");    // [B]
+  GatherPath args{};
+
+  void check() {
+    if (values.dims() < 1 || values.dims() > GatherPath::kAxes + 1) {
+      values.refuse("must have shape [T, ...] with at most ", GatherPath::kAxes + 1, " dimensions, got ",
+                    values.shape());
+    }
+    args.paths = paths_of(path, lengths, batch_of(cu_nodes, values));
+    describe_row();
+    if (ValueChecks checks(op, device); checks.wanted()) checks.paths(args.paths, cu_nodes, path, lengths);
+  }
+
+  void describe_row() {
+    constexpr int64_t kMaxRowBytes = 1 << 30;
+    const int64_t element = values.element_bytes();
+    int64_t run = element, runs = 1, dim = values.dims() - 1;
+    for (; dim > 0 && (values.size(dim) == 1 || values.stride(dim) * element == run); --dim) run *= values.size(dim);
+    args.values = values.data();
+    args.row_stride = values.stride(0) * element;
+    uint64_t alignment = 16 | run | args.row_stride | reinterpret_cast<uintptr_t>(args.values);
+    for (int axis = 0; axis < GatherPath::kAxes; ++axis, --dim) {
+      runs *= dim > 0 ? values.size(dim) : 1;
+      args.counts[axis] = dim > 0 ? uint32_t(values.size(dim)) : 1;
+      alignment |= args.strides[axis] = dim > 0 ? values.stride(dim) * element : 0;
+    }
+    if (run && runs > kMaxRowBytes / run) values.refuse("must have at most 1 GB a row, got ", values.shape());
+    args.run = uint32_t(run), args.runs = uint32_t(runs), args.unit = uint32_t(alignment & -alignment);
+  }
+
+  void run() {
+    std::vector<int64_t> sizes{args.paths.batch.requests, args.paths.max_len};
+    sizes.insert(sizes.end(), values.sizes() + 1, values.sizes() + values.dims());
+    Tensor out = values.new_empty(sizes.data(), int64_t(sizes.size()));
+    args.out = out.data();
+    if (on_gpu()) {
+      const GpuScope gpu(op, device);
+      if constexpr (kHasCuda) gather_path_cuda(args, gpu.stream);
+    } else if (args.row_bytes()) {
+      with_isa([&](auto isa) { gather_path_cpu<isa()>(args); });
+    }
+    give(0, out);
+  }
+};
+
+const Define<GatherPathOp> gather_path("Tensor values, Tensor cu_nodes, Tensor path, Tensor lengths", "Tensor");
 const Define<TreeMaskOp> tree_mask("Tensor parents, Tensor cu_nodes, SymInt max_nodes", "(Tensor mask, Tensor depth)");
 
 }  // namespace

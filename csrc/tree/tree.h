@@ -1,4 +1,4 @@
-// tree_mask: each node's ancestors as bits, and its depth.
+// tree_mask: each node's ancestors as bits, and its depth. gather_path: the rows of the accepted nodes.
 #pragma once
 
 #include "common/isa.h"
@@ -18,6 +18,30 @@ struct TreeMask {
 template <Isa>
 void tree_mask_cpu(const TreeMask& args);
 void tree_mask_cuda(const TreeMask& args, void* stream);
+
+// A row of the values is `runs` runs of contiguous bytes, under up to three axes, innermost first.
+struct GatherPath {
+  static constexpr int kAxes = 3;
+
+  Paths paths;
+  const char* values;
+  int64_t row_stride, strides[kAxes];
+  uint32_t counts[kAxes], runs, run;
+  uint32_t unit;  // the widest load, up to 16 bytes, to which every run is aligned
+  char* out;
+
+  SPECOPS_INLINE int64_t entries() const { return paths.batch.requests * paths.max_len; }
+  SPECOPS_INLINE int64_t row_bytes() const { return int64_t(runs) * run; }
+  SPECOPS_INLINE int64_t row_of(int64_t entry) const { return paths.row(entry / paths.max_len, entry % paths.max_len); }
+  SPECOPS_INLINE const char* run_at(int64_t row, uint32_t index) const {
+    return values + row * row_stride + index % counts[0] * strides[0] + index / counts[0] % counts[1] * strides[1] +
+           index / counts[0] / counts[1] * strides[2];
+  }
+};
+
+template <Isa>
+void gather_path_cpu(const GatherPath& args);
+void gather_path_cuda(const GatherPath& args, void* stream);
 
 // Fills one row by climbing to the prefix. It needs no other row's result, and holds for any values at all.
 SPECOPS_INLINE void climb_row(const TreeMask& args, int64_t row) {

@@ -1,89 +1,130 @@
-#include "common/batch_checks.h"
-#include "common/call.h"
+#include "sampling/sampler_call.h"
 #include "verify/verify.h"
 
 namespace specops {
 namespace {
 
-constexpr int64_t kMaxLen = 1 << 16, kMaxStopTokens = 1 << 16;
+constexpr int64_t kMaxLen = 1 << 16;
 
-struct VerifyOp : Call {
+struct VerifyOp : SamplerCall {
   static constexpr const char* kName = "verify";
-  using Call::Call;
+  using SamplerCall::SamplerCall;
 
   Tensor logits = tensor("logits");      // [T, V]
   Tensor tokens = tensor("tokens");      // [T]
   Tensor parents = tensor("parents");    // [T]
   Tensor cu_nodes = tensor("cu_nodes");  // [B + 1]
   int64_t max_len = integer();
-  Tensor temperature = optional_tensor("temperature");  // [B], as are the next five
+  Tensor temperature = optional_tensor("temperature");  // by slot, as are seeds and the filters
   Tensor seeds = optional_tensor("seeds");
-  Tensor positions = optional_tensor("positions");
+  Tensor positions = optional_tensor("positions");  // [B]
   Tensor top_k = optional_tensor("top_k");
   Tensor top_p = optional_tensor("top_p");
   Tensor min_p = optional_tensor("min_p");
   Tensor allowed = optional_tensor("allowed");          // [T, ceil(V / 32)]
-  Tensor stop_tokens = optional_tensor("stop_tokens");  // [B, S]
+  Tensor stop_tokens = optional_tensor("stop_tokens");  // [slots, S]
   Tensor max_tokens = optional_tensor("max_tokens");    // [B]
   std::string drawn = text();
   std::string rule = text();
-  Tensor draft_probs = optional_tensor("draft_probs");      // [R, Vd]
-  Tensor draft_rows = optional_tensor("draft_rows");        // [T]
-  Tensor draft_columns = optional_tensor("draft_columns");  // [V]
+  Tensor draft_probs = optional_tensor("draft_probs");              // [R, Vd] or [slots, R, Vd]
+  Tensor draft_rows = optional_tensor("draft_rows");                // [T]
+  Tensor draft_columns = optional_tensor("draft_columns");          // [V]
+  Tensor draft_tokens = optional_tensor("draft_tokens");            // as draft_probs
+  Tensor draft_logits = optional_tensor("draft_logits");            // as draft_probs
+  Tensor draft_temperature = optional_tensor("draft_temperature");  // [slots]
+  Tensor draft_floors = optional_tensor("draft_floors");            // one for each draft row
+  Tensor draft_allowed = optional_tensor("draft_allowed");          // ceil(V / 32) for each
+  Tensor slots = optional_tensor("slots");                          // [B]
+  std::string filter_order = text();
+  Edits edits = read_edits();
   Verify args{};
 
   void check() {
-    logits.has_shape({{"T"}, {"V"}}).is_float().has_contiguous_rows().has_size_between(1, "tokens", 1, kMaxVocabulary);
-    args.logits = logits.rows();
-    args.vocabulary = int(logits.size(1));
-    args.tokens = tokens.has_shape({{"T", logits.size(0)}}).is_index().indices();
-    args.parents = parents.has_shape({{"T", logits.size(0)}}).is_index().indices();
+    Sampler& sampler = args.sampler;
+    check_logits(sampler, logits, {"T"});
+    const Dim rows{"T", logits.size(0)};
+    args.tokens = tokens.has_shape({rows}).is_index().indices();
+    args.parents = parents.has_shape({rows}).is_index().indices();
     args.batch = batch_of(cu_nodes, logits);
     check_between("max_len", max_len, 1, kMaxLen);
     args.max_len = int(max_len);
-    check_controls();
-    check_drafts();
-  }
 
-  void check_controls() {
     const Dim requests{"B", args.batch.requests};
-    if (temperature && !(seeds && positions)) {
-      refuse(op, seeds ? "positions" : "seeds", " must be given with temperature, got None");
-    }
-    args.temperature = temperature.has_shape({requests}).is_float().scalars();
-    args.top_p = top_p.has_shape({requests}).is_float().scalars();
-    args.min_p = min_p.has_shape({requests}).is_float().scalars();
-    args.seeds = seeds.has_shape({requests}).is_index().indices();
+    check_slots(sampler, slots, requests);
+    check_filters(sampler, temperature, top_k, top_p, min_p, filter_order);
+    check_noise(sampler, temperature, seeds, positions);
     args.positions = positions.has_shape({requests}).is_index().indices();
-    args.top_k = top_k.has_shape({requests}).is_index().indices();
     args.max_tokens = max_tokens.has_shape({requests}).is_index().indices();
-    allowed.has_shape({{"T", logits.size(0)}, {"ceil(V / 32)", ceil_div(args.vocabulary, 32)}});
-    args.allowed = allowed.has_type({Dtype::int32}).indices();
-    stop_tokens.has_shape({requests, {"S"}}).is_index().has_size_between(1, "tokens a request", 0, kMaxStopTokens);
-    args.stop_tokens = stop_tokens.indices();
-    args.stop_count = stop_tokens ? int(stop_tokens.size(1)) : 0;
+    sampler.allowed = allowed.has_shape({rows, words(sampler)}).has_type({Dtype::int32}).indices();
+    check_edits(sampler, edits, stop_tokens, requests);
+    check_rule();
+    if (args.drawn != Drawn::fixed) check_drafts(rows);
   }
 
-  void check_drafts() {
-    if (drawn != "fixed" && drawn != "with_replacement" && drawn != "without_replacement") {
-      refuse(op, "drawn must be 'fixed', 'with_replacement' or 'without_replacement', got '", drawn, "'");
+  void check_rule() {
+    args.drawn = drawn_as(drawn);
+    args.rule = choice<Rule>("rule", rule, {"token", "traversal", "kseq"});
+    if (args.rule == Rule::kseq && args.drawn != Drawn::with_replacement) {
+      refuse(op, "rule 'kseq' is exact only with drawn='with_replacement', got '", drawn, "'");
     }
-    if (rule != "token") refuse(op, "rule must be 'token', the only one in this version, got '", rule, "'");
-    if (drawn == "fixed") {
-      for (const Tensor* draft : {&draft_probs, &draft_rows, &draft_columns}) {
-        if (*draft) draft->refuse("must be None with drawn='fixed', got a tensor. Say how the children were drawn");
-      }
-      args.drawn = Drawn::fixed;
-      return;
+    if (args.drawn != Drawn::fixed) return;
+    must_be_none({&draft_probs, &draft_rows, &draft_columns, &draft_tokens, &draft_logits, &draft_temperature,
+                  &draft_floors, &draft_allowed},
+                 "drawn='fixed', got a tensor. Say how the children were drawn");
+    args.rule = Rule::token;  // no rule has anything to do
+  }
+
+  void check_drafts(Dim nodes) {
+    if (!draft_probs && !draft_logits) {
+      draft_probs.refuse("must be given with drawn='", drawn, "', or else draft_logits; got None");
     }
-    if (!draft_probs) draft_probs.refuse("must be given with drawn='", drawn, "', got None");
-    args.drawn = drawn == "with_replacement" ? Drawn::with_replacement : Drawn::without_replacement;
-    draft_probs.has_shape({{"R"}, {"Vd"}}).is_float().has_contiguous_rows();
-    args.draft_probs = draft_probs.has_size_between(1, "tokens", 1, kMaxVocabulary).rows();
-    args.draft_row_count = draft_probs.size(0);
-    args.draft_vocabulary = int(draft_probs.size(1));
-    args.draft_rows = draft_rows.has_shape({{"T", logits.size(0)}}).is_index().indices();
-    args.draft_columns = draft_columns.has_shape({{"V", args.vocabulary}}).is_index().indices();
+    if (draft_logits) {
+      must_be_none({&draft_probs, &draft_tokens}, "draft_logits, got a tensor");
+    } else {
+      must_be_none({&draft_temperature, &draft_floors, &draft_allowed},
+                   "draft_probs, which come after the drafter's temperature and filters; got a tensor");
+    }
+    if (draft_tokens) must_be_none({&draft_columns}, "draft_tokens, which are the target's own ids; got a tensor");
+
+    Drafts& drafts = args.drafts;
+    const Tensor& values = draft_logits ? draft_logits : draft_probs;
+    drafts.are_logits = bool(draft_logits);
+    drafts.by_slot = values.dims() == 3;
+    const int64_t last = drafts.by_slot ? 2 : 1;
+    by_draft_row(values, {"R"}, Dim{"Vd"}).is_float().has_contiguous_rows();
+    values.has_size_between(last, "tokens", 1, draft_tokens ? kMaxSparseDrafts : kMaxVocabulary);
+    values.has_size_between(last - 1, "rows", 0, kMaxCount);
+    const Dim rows{"R", drafts.row_count = values.size(last - 1)};
+    drafts.width = int(values.size(last));
+    drafts.values = under_slots(values.rows());
+    drafts.tokens = under_slots(by_draft_row(draft_tokens, rows, Dim{"Vd", drafts.width}).is_index().indices());
+    drafts.floors = under_slots(by_draft_row(draft_floors, rows).is_float().scalars());
+    by_draft_row(draft_allowed, rows, words(args.sampler)).has_type({Dtype::int32});
+    drafts.allowed = under_slots(draft_allowed.indices());
+    drafts.temperature =
+        by_slot(args.sampler, draft_temperature ? draft_temperature : temperature).is_float().scalars();
+    drafts.rows = draft_rows.has_shape({nodes}).is_index().indices();
+    drafts.columns = draft_columns.has_shape({{"V", args.sampler.vocabulary}}).is_index().indices();
+  }
+
+  static void must_be_none(std::initializer_list<const Tensor*> tensors, const char* with) {
+    for (const Tensor* tensor : tensors) {
+      if (*tensor) tensor->refuse("must be None with ", with);
+    }
+  }
+
+  template <class... Dims>
+  const Tensor& by_draft_row(const Tensor& tensor, Dim rows, Dims... rest) {
+    return args.drafts.by_slot ? by_slot(args.sampler, tensor, rows, rest...) : tensor.has_shape({rows, rest...});
+  }
+
+  // Rows that all slots share get a first stride of 0.
+  template <class View>
+  View under_slots(View view) const {
+    if (args.drafts.by_slot) return view;
+    for (size_t dim = std::size(view.strides) - 1; dim > 0; --dim) view.strides[dim] = view.strides[dim - 1];
+    view.strides[0] = 0;
+    return view;
   }
 
   void run() {
@@ -96,11 +137,7 @@ struct VerifyOp : Call {
     args.out_lengths = lengths.data<int32_t>(), args.out_status = status.data<int32_t>();
     if (on_gpu()) {
       const GpuScope gpu(op, device);
-      if constexpr (kHasCuda) {
-        const VerifyPlan plan = plan_verify_cuda(args);
-        const Tensor workspace = Tensor::empty({ceil_div(plan.workspace_bytes, 8)}, Dtype::int64, device);
-        verify_cuda(args, plan, workspace.data(), gpu.stream);
-      }
+      if constexpr (kHasCuda) verify_cuda(args, device, gpu.stream);
     } else {
       with_isa([&](auto isa) { verify_cpu<isa()>(args); });
     }
@@ -115,7 +152,10 @@ const Define<VerifyOp> verify(
     "Tensor logits, Tensor tokens, Tensor parents, Tensor cu_nodes, SymInt max_len, *, Tensor? temperature=None, "
     "Tensor? seeds=None, Tensor? positions=None, Tensor? top_k=None, Tensor? top_p=None, Tensor? min_p=None, "
     "Tensor? allowed=None, Tensor? stop_tokens=None, Tensor? max_tokens=None, str drawn=\"fixed\", "
-    "str rule=\"token\", Tensor? draft_probs=None, Tensor? draft_rows=None, Tensor? draft_columns=None",
+    "str rule=\"token\", Tensor? draft_probs=None, Tensor? draft_rows=None, Tensor? draft_columns=None, "
+    "Tensor? draft_tokens=None, Tensor? draft_logits=None, Tensor? draft_temperature=None, "
+    "Tensor? draft_floors=None, Tensor? draft_allowed=None, Tensor? slots=None, "
+    "str filter_order=\"transformers\", " SPECOPS_EDIT_PARAMETERS,
     "(Tensor tokens, Tensor path, Tensor lengths, Tensor status)");
 
 }  // namespace

@@ -2,31 +2,43 @@
 #pragma once
 
 #include "common/isa.h"
-#include "common/views.h"
+#include "sampling/sampler.h"
 
 namespace specops {
 
-constexpr int kMaxVocabulary = 1 << 22;
+constexpr int kMaxSparseDrafts = 4096;  // a GPU indexes these in shared memory
 
-enum class Drawn { fixed, with_replacement, without_replacement };
+enum class Rule { token, traversal, kseq };
 enum Status : int32_t { kGoOn = 0, kStopped = 1, kAtLimit = 2, kUnusableRow = -1, kMalformed = -2 };
 
+// The rows that children were drawn from. All are indexed (slot, row); those that all slots share have a stride of 0.
+struct Drafts {
+  FloatRows values;
+  int64_t row_count;
+  int width;
+  bool by_slot, are_logits;
+  Indices rows;     // [T]
+  Indices columns;  // [V]
+  Indices tokens;   // of a sparse row
+  Indices allowed;
+  Scalars temperature, floors;
+
+  SPECOPS_INLINE float floor(int64_t slot, int64_t row) const { return floors ? floors(slot, row) : -FLT_MAX; }
+  SPECOPS_INLINE TokenBits allowed_at(int64_t slot, int64_t row) const {
+    return bits_at(allowed, slot * allowed.strides[0] + row * allowed.strides[1], allowed.strides[2]);
+  }
+};
+
 struct Verify {
-  FloatRows logits;
-  int vocabulary;
+  Sampler sampler;
   Indices tokens, parents;
   Batch batch;
   int max_len;
-
-  Scalars temperature, top_p, min_p;
-  Indices seeds, positions, top_k, allowed, stop_tokens, max_tokens;
-  int stop_count;
+  Indices positions, max_tokens;
 
   Drawn drawn;
-  FloatRows draft_probs;
-  int64_t draft_row_count;
-  int draft_vocabulary;
-  Indices draft_rows, draft_columns;
+  Rule rule;
+  Drafts drafts;
 
   int64_t* out_tokens;
   int32_t *out_path, *out_lengths, *out_status;
@@ -34,15 +46,6 @@ struct Verify {
 
 template <Isa>
 void verify_cpu(const Verify& args);
-
-// How a call is spread over the GPU. It changes the time taken and never a token.
-struct VerifyPlan {
-  bool all_rows;  // decide every node at once, then follow the decisions
-  int team;       // blocks that share a row
-  int64_t workspace_bytes;
-};
-
-VerifyPlan plan_verify_cuda(const Verify& args);
-void verify_cuda(const Verify& args, const VerifyPlan& plan, char* workspace, void* stream);
+void verify_cuda(const Verify& args, const Device& device, void* stream);
 
 }  // namespace specops

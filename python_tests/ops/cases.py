@@ -135,6 +135,15 @@ def examples(dtype=torch.float32):
     def activations(*shape):
         return torch.randn(shape).to(dtype)
 
+    paths = dict(cu_nodes=tree["cu_nodes"], path=ints([[0, 2], [0, -1]]), lengths=ints([2, 1]))
+    filters = dict(temperature=floats([1, 0.5]), top_k=ints([0, 9]), top_p=floats([0.9, 1]), min_p=floats([0, 0.01]))
+    seeds, allowed = ints([1, 2], torch.int64), torch.full((5, 2), -1).int()
+    edits = dict(
+        stop_tokens=ints([[7], [-1]]), slots=ints([1, 0]), filter_order="vllm", min_tokens=ints([1, 0]),
+        repetition_penalty=floats([1.2, 1]), presence_penalty=floats([0, 0.3]), frequency_penalty=floats([0.1, 0.2]),
+        output_counts=torch.randint(2, (2, 40)).int(), prompt_mask=ints([[5, 0], [9, 1]]),
+        bias_tokens=ints([[3], [-1]]), bias_values=floats([[2], [0]]),
+    )  # fmt: skip
     scales = dict(k_scale=floats([0.5, 2]), v_scale=floats([1.5]))
     return {
         "tree_mask": dict(**tree, max_nodes=3),
@@ -149,13 +158,23 @@ def examples(dtype=torch.float32):
         "kv_compact": dict(caches=list(caches().values()), **paged, path=ints([[0, 2], [0, 1]]), lengths=ints([2, 2])),
         "verify": dict(
             logits=activations(5, 40), tokens=ints([0, 1, 2, 3, 4]), **tree, max_len=3,
-            temperature=floats([1, 0.5]), seeds=ints([1, 2], torch.int64), positions=ints([5, 2]),
-            top_k=ints([0, 9]), top_p=floats([0.9, 1]), min_p=floats([0, 0.01]), allowed=torch.full((5, 2), -1).int(),
-            stop_tokens=ints([[7], [-1]]), max_tokens=ints([9, 9]), drawn="without_replacement", rule="token",
-            draft_probs=torch.rand(5, 30), draft_rows=ints([0, 1, 2, 3, 4]), draft_columns=torch.arange(40) - 5,
+            **filters, **edits, seeds=seeds, positions=ints([5, 2]), allowed=allowed, max_tokens=ints([9, 9]),
+            drawn="without_replacement", rule="traversal", draft_rows=ints([0, 1, 2, 3, 4]),
+            draft_logits=torch.randn(5, 30), draft_columns=torch.arange(40) - 5, draft_temperature=floats([1, 2]),
+            draft_floors=-torch.rand(5), draft_allowed=allowed,
         ),
+        "draw_children": dict(
+            logits=activations(5, 40), k=3, drawn="with_replacement", **filters, seeds=seeds, positions=ints([5] * 5),
+            nodes=ints([0, 1, 2, 0, 1]), depths=ints([0, 1, 1, 0, 1]), allowed=allowed, token_ids=torch.arange(40) + 5,
+            slots=ints([1, 1, 1, 0, 0]), filter_order="sglang",
+        ),
+        "token_logprobs": dict(
+            logits=activations(5, 40), tokens=ints([[3, 9], [1, -1]]), **paths, n=2, **filters, **edits, allowed=allowed
+        ),
+        "gather_path": dict(values=activations(5, 2, 16), **paths),
         "linear": dict(x=torch.randn(3, 16), weight=activations(7, 16), bias=activations(7)),
     }  # fmt: skip
 
 
 OPS = ["tree_mask", "kv_append", "tree_attention", "kv_compact", "verify", "linear"]
+OPS += ["draw_children", "token_logprobs", "gather_path"]

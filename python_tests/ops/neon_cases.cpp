@@ -10,6 +10,7 @@
 #include "common/threads.h"
 #include "kv_cache/kv_cache.h"
 #include "linear/linear.h"
+#include "sampling/sampling.h"
 #include "tree/tree.h"
 #include "verify/verify.h"
 
@@ -44,7 +45,7 @@ struct Array {
     return reinterpret_cast<T*>(bytes.data());
   }
   FloatRows rows() { return {data(), {stride(0), stride(1), stride(2)}, dtype}; }
-  Scalars scalars() { return {data(), 1, dtype}; }
+  Scalars scalars() { return {data(), {stride(0) / element, 1}, dtype}; }
   Indices indices() { return {data(), {stride(0) / element, 1}, element == 8, true}; }
 
   // `role` is "argument", "result", or "changed" for an argument after the call.
@@ -153,58 +154,102 @@ void step_case(Dtype type, Dtype stored, int nodes, int window, float softcap) {
   finish("kv_compact");
 }
 
-// Roots with two children, under every mixture of the controls.
-void verify_case(Dtype type, int vocabulary, bool drawn) {
-  constexpr int kRequests = 48, kRows = 3 * kRequests;
-  const auto control = [](const char* name, auto value) {
+// The sampling ops in turn, on roots with two children, under every mixture of the controls.
+void sampling_case(Dtype type, int vocabulary, Drawn drawn, Rule rule) {
+  constexpr int kRequests = 48, kRows = 3 * kRequests, kBest = 3;
+  const auto control = [](auto value) {
     Array array = floats(Dtype::float32, {kRequests});
     for (int i = 0; i < kRequests; ++i) array.data<float>()[i] = value(i);
-    return array.print(name);
+    return array;
   };
-  Array logits = floats(type, {kRows, vocabulary}, -4, 4).print("logits"),
-        drafts = floats(type, {kRows, vocabulary}, 0, 1);
-  Array tokens = ints({kRows}, [&](int) { return generator() % vocabulary; }).print("tokens");
-  Array parents = ints({kRows}, [](int i) { return i % 3 ? 0 : -1; }).print("parents");
-  Array cu_nodes = ints({kRequests + 1}, [](int i) { return 3 * i; }).print("cu_nodes");
-  Array seeds = ints({kRequests}, [](int i) { return i; }).print("seeds").print("positions");
-  Array top_k = ints({kRequests}, [](int i) { return i / 12 % 2 * 9; }).print("top_k");
-  Array allowed = ints({kRows, (vocabulary + 31) / 32}, [](int) { return generator() | generator(); }).print("allowed");
-  Array temperature = control("temperature", [](int i) { return float(i % 4) * 0.5f; });
-  Array top_p = control("top_p", [](int i) { return 0.2f + float(i / 4 % 3) * 0.45f; });
-  Array min_p = control("min_p", [](int i) { return float(i / 24) * 0.1f; });
-  Array emitted{"int64", 8, {kRequests, 2}};
+  Array logits = floats(type, {kRows, vocabulary}, -4, 4), drafts = floats(type, {kRows, vocabulary}, 0, 1);
+  Array allowed = ints({kRows, (vocabulary + 31) / 32}, [](int) { return generator() | generator(); });
+  Array cu_nodes = ints({kRequests + 1}, [](int i) { return 3 * i; });
+  Array seeds = ints({kRequests}, [](int i) { return i; }), owners = ints({kRows}, [](int i) { return i / 3; });
+  Array top_k = ints({kRequests}, [](int i) { return i / 12 % 2 * 9; });
+  Array temperature = control([](int i) { return float(i % 4) * 0.5f; });
+  Array top_p = control([](int i) { return 0.2f + float(i / 4 % 3) * 0.45f; });
+  Array min_p = control([](int i) { return float(i / 24) * 0.1f; });
+  Array penalty = control([](int i) { return 1 + float(i % 3) * 0.25f; });
+  Array counts = ints({kRequests, vocabulary}, [](int) { return generator() % 9 / 7; });
+  const auto print_sampler = [&] {
+    logits.print("logits"), allowed.print("allowed"), temperature.print("temperature");
+    top_k.print("top_k"), top_p.print("top_p"), min_p.print("min_p");
+  };
+  const auto print_edits = [&] { penalty.print("repetition_penalty"), counts.print("output_counts"); };
+  const char* drawn_name = drawn == Drawn::fixed              ? R"("fixed")"
+                           : drawn == Drawn::with_replacement ? R"("with_replacement")"
+                                                              : R"("without_replacement")";
+  Sampler sampler{};
+  sampler.logits = logits.rows(), sampler.columns = sampler.vocabulary = vocabulary, sampler.slot_count = kRequests;
+  sampler.allowed = allowed.indices(), sampler.seeds = seeds.indices(), sampler.top_k = top_k.indices();
+  sampler.temperature = temperature.scalars(), sampler.top_p = top_p.scalars(), sampler.min_p = min_p.scalars();
+
+  Array children{"int64", 8, {kRows, kBest}};
+  Array scores = floats(Dtype::float32, {kRows, kBest}), floors = floats(Dtype::float32, {kRows});
+  DrawChildren draw{sampler,
+                    kRows,
+                    kBest,
+                    drawn,
+                    owners.indices(),
+                    owners.indices(),
+                    owners.indices(),
+                    children.data<int64_t>(),
+                    scores.data<float>(),
+                    floors.data<float>()};
+  draw.sampler.slots = owners.indices();
+  draw_children_cpu<Isa::neon>(draw);
+  print_sampler(), seeds.print("seeds"), owners.print("slots").print("positions").print("nodes").print("depths");
+  option("k", "3"), option("drawn", drawn_name);
+  children.print("tokens", "result"), scores.print("logprobs", "result");
+  finish("draw_children");
+
+  sampler.repetition = penalty.scalars(), sampler.output_counts = counts.indices();
+  Array tokens = ints({kRows}, [&](int i) { return i % 3 ? children.data<int64_t>()[i / 3 * 3 * kBest + i % 3] : 0; });
+  Array parents = ints({kRows}, [](int i) { return i % 3 ? 0 : -1; }), emitted{"int64", 8, {kRequests, 2}};
   Array path = zeros({kRequests, 2}), lengths = zeros({kRequests}), status = lengths;
-  option("max_len", "2");
-  if (drawn) option("drawn", "\"without_replacement\""), drafts.print("draft_probs");
-  verify_cpu<Isa::neon>({logits.rows(),
-                         vocabulary,
+  Drafts rows{};
+  rows.values = {drafts.data(), {0, drafts.stride(0)}, type}, rows.row_count = kRows, rows.width = vocabulary;
+  const Batch batch{cu_nodes.indices(), kRequests, kRows};
+  verify_cpu<Isa::neon>({sampler,
                          tokens.indices(),
                          parents.indices(),
-                         {cu_nodes.indices(), kRequests, kRows},
+                         batch,
                          2,
-                         temperature.scalars(),
-                         top_p.scalars(),
-                         min_p.scalars(),
                          seeds.indices(),
-                         seeds.indices(),
-                         top_k.indices(),
-                         allowed.indices(),
                          {},
-                         {},
-                         0,
-                         drawn ? Drawn::without_replacement : Drawn::fixed,
-                         drafts.rows(),
-                         kRows,
-                         vocabulary,
-                         {},
-                         {},
+                         drawn,
+                         rule,
+                         rows,
                          emitted.data<int64_t>(),
                          path.data<int32_t>(),
                          lengths.data<int32_t>(),
                          status.data<int32_t>()});
+  print_sampler(), print_edits(), seeds.print("seeds").print("positions");
+  tokens.print("tokens"), parents.print("parents"), cu_nodes.print("cu_nodes");
+  option("max_len", "2"), option("drawn", drawn_name);
+  option("rule", rule == Rule::token ? R"("token")" : rule == Rule::kseq ? R"("kseq")" : R"("traversal")");
+  if (drawn != Drawn::fixed) drafts.print("draft_probs");
   emitted.print("tokens", "result"), path.print("path", "result");
   lengths.print("lengths", "result"), status.print("status", "result");
   finish("verify");
+
+  const Paths paths{batch, path.indices(), lengths.indices(), 2};
+  const auto print_paths = [&] { cu_nodes.print("cu_nodes"), path.print("path"), lengths.print("lengths"); };
+  Array logprobs = floats(Dtype::float32, {kRequests, 2}), ranks = zeros({kRequests, 2});
+  Array top_logprobs = floats(Dtype::float32, {kRequests, 2, kBest}), top_tokens{"int64", 8, {kRequests, 2, kBest}};
+  token_logprobs_cpu<Isa::neon>({sampler, emitted.indices(), paths, kBest, logprobs.data<float>(),
+                                 top_logprobs.data<float>(), ranks.data<int32_t>(), top_tokens.data<int64_t>()});
+  print_sampler(), print_edits(), print_paths(), emitted.print("tokens"), option("n", "3");
+  logprobs.print("logprobs", "result"), ranks.print("ranks", "result");
+  top_tokens.print("top_tokens", "result"), top_logprobs.print("top_logprobs", "result");
+  finish("token_logprobs");
+
+  Array gathered = floats(type, {kRequests, 2, vocabulary});
+  gather_path_cpu<Isa::neon>(
+      {paths, logits.data(), logits.stride(0), {}, {1, 1, 1}, 1, uint32_t(logits.stride(0)), 1, gathered.data()});
+  logits.print("values"), print_paths(), gathered.print("out", "result");
+  finish("gather_path");
 }
 
 }  // namespace
@@ -217,6 +262,11 @@ int main() {
     step_case(type, type, 3, 0, 0);
     step_case(type, type, 150, 40, 5);
     step_case(type, Dtype::float8, 2, 0, 5);
-    for (const int vocabulary : {21, 1500}) verify_case(type, vocabulary, false), verify_case(type, vocabulary, true);
+    for (const int vocabulary : {21, 1500}) {
+      sampling_case(type, vocabulary, Drawn::fixed, Rule::token);
+      sampling_case(type, vocabulary, Drawn::with_replacement, Rule::kseq);
+      sampling_case(type, vocabulary, Drawn::without_replacement,
+                    type == Dtype::float16 ? Rule::token : Rule::traversal);
+    }
   }
 }

@@ -10,6 +10,8 @@ import specops
 from python_tests.ops.cases import FLOAT8, INF, NAN, OPS, examples, ints
 
 CACHE = torch.zeros(4, 4, 2, 16)
+SPARSE = dict.fromkeys(["draft_logits", "draft_temperature", "draft_floors", "draft_allowed", "draft_columns"])
+SPARSE |= dict(draft_probs=torch.ones(5, 3), draft_tokens=torch.zeros(5, 3).int())
 
 REFUSALS = [
     ("tree_mask", dict(max_nodes=4097), "max_nodes must be from 0 to 4096, got 4097"),
@@ -41,8 +43,49 @@ REFUSALS = [
         dict(drawn="greedy"),
         "drawn must be 'fixed', 'with_replacement' or 'without_replacement', got 'greedy'",
     ),
-    ("verify", dict(rule="typical"), "rule must be 'token'"),
-    ("verify", dict(draft_probs=None), "draft_probs must be given with drawn='without_replacement'"),
+    ("verify", dict(rule="typical"), "rule must be 'token', 'traversal' or 'kseq', got 'typical'"),
+    ("verify", dict(rule="kseq"), "rule 'kseq' is exact only with drawn='with_replacement', got 'without_replacement'"),
+    ("verify", dict(filter_order="hf"), "filter_order must be 'transformers', 'vllm' or 'sglang', got 'hf'"),
+    ("verify", dict(draft_logits=None), "draft_probs must be given with drawn='without_replacement'"),
+    ("verify", dict(drawn="fixed"), "draft_rows must be None with drawn='fixed'"),
+    ("verify", dict(draft_probs=torch.ones(5, 30)), "draft_probs must be None with draft_logits"),
+    (
+        "verify",
+        dict(draft_logits=None, draft_probs=torch.ones(5, 30)),
+        "draft_temperature must be None with draft_probs",
+    ),
+    ("verify", SPARSE | dict(draft_tokens=torch.zeros(5, 2).int()), "draft_tokens must have shape [R=5, Vd=3], got"),
+    ("verify", SPARSE | dict(draft_tokens=torch.zeros(5, 3)), "draft_tokens must be int32 or int64, got float32"),
+    ("verify", SPARSE | dict(draft_probs=torch.ones(5, 3).double()), "draft_probs must be float32 or"),
+    ("verify", SPARSE | dict(draft_probs=torch.ones(5, 4097)), "draft_probs must have from 1 to 4096 tokens, got 4097"),
+    ("verify", SPARSE | dict(draft_columns=torch.arange(40)), "draft_columns must be None with draft_tokens"),
+    ("verify", dict(draft_logits=torch.ones(2, 3, 30)), "draft_floors must have shape [slots=2, R=3], got [5]"),
+    ("verify", dict(top_k=ints([1, 2, 3])), "top_k must have shape [slots=2], got [3]"),
+    ("verify", dict(slots=None, top_k=ints([1, 2, 3])), "top_k must have shape [B=2], got [3]"),
+    ("verify", dict(bias_values=None), "bias_tokens and bias_values must be given together, got only bias_tokens"),
+    ("verify", dict(bias_tokens=torch.zeros(2, 1025).int()), "bias_tokens must have from 0 to 1024 tokens a request"),
+    ("verify", dict(stop_tokens=None), "stop_tokens must be given with min_tokens"),
+    (
+        "verify",
+        dict(stop_tokens=torch.zeros(2, 513).int()),
+        "stop_tokens must have from 0 to 512 tokens a request with",
+    ),
+    ("verify", dict(output_counts=torch.zeros(2, 39).int()), "output_counts must have shape [slots=2, V=40], got"),
+    ("draw_children", dict(k=257), "k must be from 1 to 256, got 257"),
+    ("draw_children", dict(nodes=None), "nodes must be given with temperature and drawn='with_replacement'"),
+    ("draw_children", dict(drawn="fixed", depths=None), "depths must be given with temperature and drawn='fixed'"),
+    ("draw_children", dict(slots=ints([0, 1, 2, 0, 0])), "slots must be below the controls' 2 slots, got 2 at 2"),
+    ("token_logprobs", dict(n=-1), "n must be from 0 to 256, got -1"),
+    ("token_logprobs", dict(tokens=ints([[3, 40], [1, -1]])), "tokens[0, 1] must be from 0 to 39, got 40"),
+    ("token_logprobs", dict(lengths=ints([2, 2])), "path[1, 1] must be one of the request's 2 nodes, got -1"),
+    ("gather_path", dict(lengths=ints([3, 0])), "lengths[0] must be from 0 to max_len=2, got 3"),
+    ("gather_path", dict(path=ints([[0, 3], [0, 0]])), "path[0, 1] must be one of the request's 3 nodes, got 3"),
+    (
+        "gather_path",
+        dict(values=torch.zeros(5, 1, 1, 1, 1)),
+        "values must have shape [T, ...] with at most 4 dimensions",
+    ),
+    ("gather_path", dict(values=torch.zeros(1, 1).expand(5, 2**28 + 1)), "values must have at most 1 GB a row"),
     ("verify", dict(allowed=torch.zeros(5, 1).int()), "allowed must have shape [T=5, ceil(V / 32)=2], got [5, 1]"),
     ("verify", dict(logits=torch.zeros(40, 5).T), "logits must have a last stride of 1, got 5"),
     ("verify", dict(logits=torch.zeros(1, 2**22 + 1).expand(5, -1)), "logits must have from 1 to 4194304 tokens"),
@@ -63,9 +106,9 @@ def test_a_refusal_names_the_op_the_argument_and_the_cause(door, op, change, mes
 def test_no_tensor_argument_goes_unchecked(op):
     valid = examples()[op]
     for name, value in valid.items():
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or name == "values":  # which may be anything
             continue
-        for wrong in [value.double()] + ([] if name == "x" else [value[..., None]]):
+        for wrong in [value.double()] + ([] if name == "x" else [value[..., None, None]]):
             with pytest.raises(ValueError, match=f"^specops.{op}: {name} must"):
                 getattr(torch.ops.specops, op)(**valid | {name: wrong})
 

@@ -17,11 +17,12 @@ def blocks(shim):
     return [math.prod(grid) for grid, _ in shim.launches()]
 
 
-def verify(requests, nodes, logits=None):
+def verify(requests, nodes, logits=None, **options):
     rows = requests * nodes
     logits = torch.zeros(1, VOCABULARY).expand(rows, -1) if logits is None else logits
     parents = (torch.arange(nodes) - 1).clamp(max=0).repeat(requests)
-    return specops.verify(logits, torch.arange(nodes).repeat(requests), parents, bounds([nodes] * requests), nodes)
+    tokens = torch.arange(nodes).repeat(requests)
+    return specops.verify(logits, tokens, parents, bounds([nodes] * requests), nodes, **options)
 
 
 @pytest.mark.parametrize("nodes", [1, 2, 5, 32, 64, 132, 133, 1024])
@@ -36,6 +37,29 @@ def test_verify_launches_by_request_at_large_batches(shim, requests, expected):
     shim.configure(dry_run=True, multiprocessors=SMS)
     verify(requests, 32)
     assert blocks(shim) == [expected]
+
+
+@pytest.mark.parametrize("rule", ["token", "traversal", "kseq"])
+@pytest.mark.parametrize(("requests", "nodes"), [(1, 5), (1, 1024), (64, 32)])
+def test_all_of_verifys_options_take_at_most_two_kernels(shim, rule, requests, nodes):
+    ones, ids = torch.ones(requests), torch.arange(requests)
+    options = dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty"], ones)
+    options |= dict.fromkeys(["seeds", "positions", "top_k", "slots", "min_tokens"], ids)
+    options |= dict(stop_tokens=ids[:, None], bias_tokens=ids[:, None], bias_values=ones[:, None])
+    options |= dict(drawn="with_replacement", rule=rule, draft_logits=torch.zeros(1, 9).expand(requests * nodes, -1))
+    shim.configure(dry_run=True, multiprocessors=SMS)
+    verify(requests, nodes, **options)
+    assert len(blocks(shim)) <= 2
+    assert all(count >= SMS for count in blocks(shim)[: 2 if rule == "traversal" else 1])
+
+
+@pytest.mark.parametrize("rows", [1, 10, 100])
+def test_the_other_sampling_ops_fill_the_chip_in_one_kernel(shim, rows):
+    logits, zeros = torch.zeros(1, VOCABULARY).expand(rows, -1), torch.zeros(1, rows).int()
+    shim.configure(dry_run=True, multiprocessors=SMS)
+    specops.draw_children(logits, 10)
+    specops.token_logprobs(logits, ints([0, rows]), zeros, zeros, ints([rows]), 5)
+    assert [SMS <= count <= 2 * SMS for count in blocks(shim)] == [True, True]
 
 
 @pytest.mark.parametrize("on_gpu", [True, False])
@@ -71,4 +95,8 @@ def test_an_empty_batch_launches_nothing(shim):
     shim.configure()
     specops.tree_mask(ints([]), ints([0]), 1)
     verify(0, 1)
+    nothing = torch.zeros(0, 3).int()
+    specops.draw_children(nothing.float(), 2)
+    specops.token_logprobs(nothing.float(), ints([0]), nothing, nothing, ints([]), 2)
+    specops.gather_path(nothing, ints([0]), nothing, ints([]))
     assert shim.launches() == []

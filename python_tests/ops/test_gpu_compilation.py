@@ -60,6 +60,6 @@ def test_cuda_kernels_fit():
     for arch in build_plan.CUDA_ARCHS:
         report = subprocess.check_output([*cuobjdump, "-res-usage", f"-arch=sm_{arch}"], text=True)
         usage = re.findall(r"STACK:(\d+) SHARED:(\d+)", report)
-        assert len(usage) == kernels, report
+        assert len({*re.findall(r"\d([a-z_]+_kernel)", report)}) == kernels <= len(usage), report
         # 1 KB is the driver's. Ours is all dynamic, and the shim refuses a launch that asks for more than 48 KB.
         assert all(stack == "0" and int(shared) <= 1024 for stack, shared in usage), report

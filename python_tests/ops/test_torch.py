@@ -105,11 +105,12 @@ def test_no_call_leaks(op, refused):
             fresh, named = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
             if refused:
                 with pytest.raises(ValueError, match="must be"):
-                    overload(fresh[0], fresh[1].double(), *fresh[2:], **named)
+                    overload(*fresh[:wrong], fresh[wrong].double(), *fresh[wrong + 1 :], **named)
             else:
                 overload(*fresh, **named)
 
     overload, args, kwargs = call_of(op)
+    wrong = int(isinstance(args[1], torch.Tensor))
     calls(300)
     before = heap_bytes()
     calls(2000)
@@ -122,17 +123,26 @@ def python(code, **environment):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_verify_allocates_nothing_that_grows_with_the_logits():
+def test_sampling_allocates_nothing_that_grows_with_the_logits():
     code = """
 import re, torch, specops
 def peak(): return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
 def call(rows):
     ones, requests = torch.ones(rows // 4), torch.arange(rows // 4)
-    specops.verify(
-        logits[:rows], torch.zeros(rows).long(), torch.arange(rows) % 4 - 1, torch.arange(rows // 4 + 1) * 4, 4,
-        temperature=ones, seeds=requests, positions=requests, top_k=requests * 900, top_p=ones * 0.9,
-        drawn="without_replacement", draft_probs=logits[:rows],
+    cu_nodes, zeros = torch.arange(rows // 4 + 1) * 4, torch.zeros(rows).long()
+    options = dict(
+        temperature=ones, top_k=requests * 900, top_p=ones * 0.9, allowed=allowed[:rows], repetition_penalty=ones * 2,
+        frequency_penalty=ones, output_counts=columns.expand(len(ones), -1), min_tokens=requests,
+        stop_tokens=requests[:, None], bias_tokens=requests[:, None], bias_values=ones[:, None],
     )
+    for rule, drafts in (("token", "draft_probs"), ("traversal", "draft_logits"), ("kseq", "draft_logits")):
+        results = specops.verify(
+            logits[:rows], zeros, torch.arange(rows) % 4 - 1, cu_nodes, 4, seeds=requests, positions=requests,
+            drawn="with_replacement", rule=rule, **options, **{drafts: logits[:rows]}, draft_columns=columns,
+        )
+    specops.token_logprobs(logits[:rows], cu_nodes, *results[:3], 5, **options)
+    specops.draw_children(logits[:rows], 5, temperature=zeros + 1.0, seeds=zeros, positions=zeros, depths=zeros)
+columns, allowed = torch.arange(128256), torch.full((512, 4008), -1).int()
 logits = torch.empty(512, 128256, dtype=torch.bfloat16).uniform_()
 torch.set_num_threads(2)
 call(8)

@@ -1,17 +1,16 @@
 """verify, token for token. Its laws are in test_verify_law.py."""
 
-import random
-
 import pytest
 import torch
 
 import specops
 from python_tests.ops import cases
 from python_tests.ops import test_verify_law as law
-from python_tests.ops.cases import FLOATS, INF, NAN, bounds, floats, ints
+from python_tests.ops.cases import INF, NAN, bounds, floats, ints
+from python_tests.ops.sampling_cases import WAYS, random_call
+from python_tests.ops.scenarios import SCENARIOS
 from specops import reference
 from specops.reference import noise
-from specops.reference.verify import filtered_law
 
 pytestmark = pytest.mark.family("verify")
 
@@ -142,7 +141,8 @@ def test_logits_are_not_overwritten(backend):
     logits = floats([[2, 1, 0]])
     run(backend, logits, [0], **sampling(temperature=0.5), top_k=ints([2]))
     assert logits.tolist() == [[2, 1, 0]]
-    assert logits.log_softmax(1)[0, 0].item() == pytest.approx(-0.4076, abs=1e-4)
+    logprobs, *_ = backend.token_logprobs(logits, ints([0, 1]), ints([[0]]), ints([[0]]), ints([1]))
+    assert logprobs.item() == pytest.approx(-0.4076, abs=1e-4)
 
 
 def test_a_seed_gives_one_text_alone_in_a_batch_and_under_any_fixed_tree(backend):
@@ -197,13 +197,19 @@ def test_the_law_cases_give_the_cpu_kernels_tokens(backend, monkeypatch, p, q, c
     assert torch.equal(tokens, expected)
 
 
-@pytest.mark.parametrize("drawn", ["fixed", "with_replacement", "without_replacement"])
-def test_sequences_over_several_steps_are_the_cpu_kernels(backend, drawn):
-    def texts(ops):
-        torch.manual_seed(0)
-        return law.decode(ops, drawn, law.FILTERED, 40)
+@pytest.mark.parametrize(("drawn", "rule"), WAYS)
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_every_step_of_an_audit_gives_the_cpu_kernels_tokens(backend, name, drawn, rule):
+    ours, cpu = (SCENARIOS[name].verifier(ops, drawn, rule) for ops in (backend, specops))
+    steps = []
 
-    assert torch.equal(texts(backend), texts(specops))
+    def both(step):
+        steps.append((ours(step), cpu(step)))
+        return steps[-1][1]
+
+    law.audited(SCENARIOS[name], both, drawn, samples=24 if backend.is_slow else 2000)
+    assert steps
+    assert all(torch.equal(*step) for step in steps)
 
 
 def test_the_noise_is_frozen():
@@ -222,80 +228,26 @@ def test_seeded_tokens_are_frozen(backend):
     assert tokens.flatten().tolist() == [2462, 106, 2923, 2512]
 
 
-def random_call(seed, vocabulary, requests, most_nodes):
-    """Trees whose tokens are likely enough for walks to go deep, under a random half of the controls."""
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    counts = [rng.choice([0, 1, most_nodes, most_nodes]) for _ in range(requests - 1)] + [most_nodes]
-    rows, drawn = sum(counts) + 1, ["fixed", "with_replacement", "without_replacement"][seed % 3]
-    likely = torch.randperm(vocabulary)[:3]
-    logits = 2 * torch.randn(rows, vocabulary)
-    logits[:, likely] = logits.logsumexp(1, keepdim=True) + torch.randn(rows, len(likely))
-    logits[torch.rand(logits.shape) < 0.05] = -INF
-    logits[-1] = NAN
-    tokens = likely[torch.randint(len(likely), (rows,))].int()
-    tokens[torch.rand(rows) < 0.1] = rng.choice([-1, vocabulary, vocabulary // 2])
-    parents = ints([parent for count in counts for parent in cases.random_parents(count, rng)] + [9])
-
-    def each(*choices):
-        return [rng.choice(choices) for _ in counts]
-
-    optional = {
-        "top_k": ints(each(0, -1, 1, 2, 7, vocabulary // 2, vocabulary + 1)),
-        "top_p": floats(each(1, 0.95, 0.8, 0.5, 0.1, 0)),
-        "min_p": floats(each(0, 0.001, 0.1, 1)),
-        "stop_tokens": ints([[-1, token] for token in each(-1, -1, int(likely[0]))]),
-        "max_tokens": ints(each(0, 2, 99, 99, 99)),
-    }
-    options = {name: value for name, value in optional.items() if rng.random() < 0.5}
-    options |= dict(temperature=floats(each(0, 0.5, 1, 1, 1.5)), positions=ints(each(0, 9, 10**6)))
-    options |= dict(seeds=torch.randint(-(2**62), 2**62, (requests,)))
-    if drawn != "fixed" and rng.random() < 0.5:
-        options["draft_rows"] = torch.randint(-1, rows, (rows,)).int()
-    drafts = (logits.nan_to_num(0, neginf=0) + torch.randn(logits.shape)).softmax(1) * 3
-    if drawn != "fixed" and rng.random() < 0.5:
-        order = torch.randperm(vocabulary)
-        drafts, options["draft_columns"] = drafts[:, order], order.argsort().int() - 1
-        drafts = drafts[:, 1:]
-    options = {name: cases.scattered(value, rng) for name, value in options.items()}
-    if rng.random() < 0.4:
-        options["allowed"] = cases.spread(cases.pack_bits(torch.rand(rows, vocabulary) < 0.8), rng)
-    if drawn != "fixed":
-        options |= dict(drawn=drawn, draft_probs=cases.padded_rows(drafts.to(rng.choice(FLOATS)), rng))
-    indices = (cases.scattered(tensor, rng) for tensor in (tokens, parents, bounds(counts)))
-    return (cases.padded_rows(logits.to(rng.choice(FLOATS)), rng), *indices, rng.choice([3, 8])), options
-
-
 @pytest.mark.native
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(96))
 def test_random_batches_match_the_reference(backend, seed):
-    vocabulary, requests = [(5, 6), (67, 6), (1500, 1), (2600, 3)][seed % 4]
+    vocabulary, requests = [(5, 6), (67, 6), (1500, 1), (4700, 2)][seed // 6 % 4]
     arguments, options = random_call(seed, vocabulary, requests, 5 if requests == 1 else 7)
     torch.testing.assert_close(backend.verify(*arguments, **options), reference.verify(*arguments, **options))
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(18))
 def test_real_sizes_match_the_reference(backend, seed):
-    arguments, options = random_call(seed, *[(128256, 1), (50257, 5), (300, 400)][seed // 2], 9)
+    arguments, options = random_call(seed, *[(128256, 1), (50257, 5), (300, 200)][seed // 6], 9)
     torch.testing.assert_close(backend.verify(*arguments, **options), reference.verify(*arguments, **options))
 
 
-@pytest.mark.native
-@pytest.mark.parametrize("control", ["temperature", "top_p", "min_p"])
-def test_controls_out_of_range_match_the_reference(backend, control):
-    logits = torch.randn(7, 50)
-    logits[6, [3, 9]] = INF
-    options = sampling(7) | {control: floats([NAN, -1, 1e-30, 7, 1e30, INF, 0.7])}
-    arguments = logits, ints([0] * 7), ints([-1] * 7), bounds([1] * 7), 1
-    torch.testing.assert_close(backend.verify(*arguments, **options), reference.verify(*arguments, **options))
-
-
-def test_draft_rows_of_minus_one_give_exactly_the_fixed_result(backend):
+@pytest.mark.parametrize(("drawn", "rule"), WAYS[1:])
+def test_draft_rows_of_minus_one_give_exactly_the_fixed_result(backend, drawn, rule):
     arguments, options = random_call(0, 5, 6, 7)
-    drafts = dict(draft_probs=torch.ones(1, 5), draft_rows=ints([-1] * len(arguments[0])))
-    mixed = backend.verify(*arguments, **options, **drafts, drawn="without_replacement")
-    torch.testing.assert_close(mixed, backend.verify(*arguments, **options))
+    drafts = dict(draft_probs=torch.ones(1, 5), draft_rows=ints([-1] * len(arguments[0])), drawn=drawn, rule=rule)
+    torch.testing.assert_close(backend.verify(*arguments, **options | drafts), backend.verify(*arguments, **options))
 
 
 @pytest.mark.large
@@ -321,14 +273,17 @@ def test_the_largest_tree_and_one_node_more(backend):
     assert run(backend, favouring([1] * 4097), [1] * 4097) == ([], [], -2)
 
 
-@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(9, 1, 0), (0, 0.8, 0), (0, 1, 0.1), (20, 0.7, 0.05)])
-def test_the_filters_are_those_of_transformers(top_k, top_p, min_p):
-    transformers = pytest.importorskip("transformers")
-    logits = scores = 2 * torch.randn(1, 200)
-    steps = [transformers.TemperatureLogitsWarper(0.7), transformers.TopKLogitsWarper(top_k or 200)]
-    for step in (*steps, transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)):
-        scores = step(None, scores)
-    torch.testing.assert_close(filtered_law(logits[0], 0.7, top_k, top_p, min_p).float(), scores[0].softmax(0))
+@pytest.mark.large
+@pytest.mark.parametrize("last", [0, -INF])
+def test_a_traversal_of_the_largest_tree_goes_all_the_way_down_and_back_up(backend, last):
+    logits, drafts = floats([[0, 0]] * 4096), floats([[0.501, 0.499]] * 4096)
+    logits[-2, 0] = last
+    options = dict(drawn="with_replacement", rule="traversal", draft_probs=drafts, **sampling())
+    tokens, path, status = run(backend, logits, [0] * 4096, **options)
+    assert (path, status) == (list(range(len(tokens))), 0)
+    assert tokens[:-1] == [0] * (len(tokens) - 1)
+    assert len(tokens) == 4096 or tokens[-1] == 1
+    assert len(tokens) < 4096 or last == 0
 
 
 def test_draft_probs_with_fixed_children_are_refused():

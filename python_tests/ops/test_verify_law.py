@@ -1,14 +1,14 @@
 """The emitted tokens have the target's law. Seeds are fixed, so a pass is a pass every time."""
 
-import itertools
-
 import pytest
 import torch
 
 import specops
 from python_tests.ops.cases import INF, floats, ints
+from python_tests.ops.sampling_cases import WAYS
+from python_tests.ops.scenarios import SCENARIOS
 from specops.reference import noise
-from specops.reference.verify import filtered_law
+from specops.testing import audit
 
 pytestmark = [pytest.mark.family("verify"), pytest.mark.large]
 
@@ -111,75 +111,45 @@ def test_the_noise_of_neighbouring_tokens_is_independent():
     assert sigmas(quarters @ torch.tensor([16, 4, 1]), torch.full((64,), 1 / 64)) < MOST_SIGMAS
 
 
-# Whole sequences: a Markov target over four tokens, decoded for as many steps as LENGTH tokens take.
-TARGET = floats([[5, 2, 2, 1], [1, 5, 3, 1], [4, 1, 3, 2], [2, 3, 1, 4]]).log()
-DRAFT = floats([[2, 5, 1, 2], [1, 4, 1, 4], [6, 2, 1, 1], [2, 3, 1, 4]])
-PARENTS = [-1, 0, 0, 0, 1, 1, 2]
-LENGTH = 4
+PARENTS = [-1, 0, 0, 0, 1, 1, 2, 4]
 
 
-def draw_tree(roots, drawn):
-    tokens = roots[:, None].repeat(1, len(PARENTS))
-    for parent in sorted(set(PARENTS[1:])):
-        children = [node for node, above in enumerate(PARENTS) if above == parent]
-        q = DRAFT[tokens[:, parent]]
-        chosen = q.topk(len(children)).indices if drawn == "fixed" else None
-        tokens[:, children] = (
-            torch.multinomial(q, len(children), drawn == "with_replacement") if chosen is None else chosen
-        )
-    return tokens
+def audited(scenario, verifier, drawn, **options):
+    language = dict(target=scenario.target, draft=scenario.draft, law=scenario.law)
+    return audit(verifier, drawn=drawn, parents=PARENTS, **language, **options)
 
 
-def decode(backend, drawn, controls, samples, target=TARGET, claimed=None):
-    """Each sample's first LENGTH tokens, as one number."""
-    text, done = torch.zeros(samples, LENGTH + 1, dtype=torch.int64), torch.zeros(samples, dtype=torch.int64)
-    while len(live := (done < LENGTH).nonzero()[:, 0]):
-        count = len(live)
-        tokens = draw_tree(text[live, done[live]], drawn).flatten()
-        options = {name: torch.tensor(value).expand(count) for name, value in controls.items()}
-        options |= dict(seeds=live, positions=done[live], max_tokens=LENGTH - done[live], drawn=claimed or drawn)
-        if options["drawn"] != "fixed":
-            options |= dict(draft_probs=DRAFT, draft_rows=tokens)
-        tree = ints(PARENTS).repeat(count), torch.arange(count + 1) * len(PARENTS)
-        emitted, _, lengths, _ = backend.verify(target[tokens], tokens, *tree, 3, **options)
-        request, step = (emitted >= 0).nonzero().T
-        text[live[request], done[live[request]] + 1 + step] = emitted[request, step]
-        done[live] += lengths
-    return text[:, 1:] @ 4 ** torch.arange(LENGTH - 1, -1, -1)
+# The other back ends give this one's tokens: see test_verify.py.
+@pytest.mark.parametrize(("drawn", "rule"), WAYS)
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_cpu_kernel_passes_the_audit(name, drawn, rule):
+    report = audited(SCENARIOS[name], SCENARIOS[name].verifier(specops, drawn, rule), drawn)
+    assert report, report
+    assert report.smallest_bias < 0.011
 
 
-def sequence_law(controls):
-    steps = torch.stack([filtered_law(row, **controls) for row in TARGET])
-    texts = torch.tensor([(0, *text) for text in itertools.product(range(4), repeat=LENGTH)])
-    return steps[texts[:, :-1], texts[:, 1:]].prod(1)
+@pytest.mark.parametrize(("drawn", "rule"), WAYS)
+def test_our_drafter_and_verifier_together_pass_the_audit(backend, drawn, rule):
+    """The drafter has its own temperature, filter, grammar and vocabulary, and the request's seed."""
+    token_ids, columns = ints([3, -1, 0, 1, 2]), ints([2, 3, 4, 0])
+    table, grammar = torch.randn(4, 5), ints([[15], [11], [15], [14]])
 
+    def verify(step):
+        tokens, floors = step.tokens.clone(), torch.zeros(step.tokens.shape)
+        own = dict(temperature=torch.full((len(tokens),), 1.4), seeds=step.seeds, positions=step.positions)
+        for node, depth in ((0, 0), (1, 1), (2, 1), (4, 2)):
+            children = [child for child, parent in enumerate(PARENTS) if parent == node]
+            where = dict(nodes=torch.full_like(step.seeds, node), depths=torch.full_like(step.seeds, depth))
+            tokens[:, children], _, floors[:, node] = backend.draw_children(
+                table[tokens[:, node]], len(children), drawn=drawn, **own, **where,
+                top_k=torch.full_like(step.seeds, 3), allowed=grammar[tokens[:, node]], token_ids=token_ids,
+            )  # fmt: skip
+        drafts = dict(
+            draft_logits=table[tokens], draft_floors=floors, draft_allowed=grammar[tokens],
+            draft_temperature=own["temperature"], draft_columns=columns,
+        )  # fmt: skip
+        arguments = step.with_tokens(tokens).arguments() | ({} if drawn == "fixed" else drafts)
+        return backend.verify(**arguments, drawn=drawn, rule=rule)[0]
 
-def worst_sigmas(texts, law):
-    """Over whole sequences, and over each position by itself, which sees a small bias sooner."""
-    law = law.view([4] * LENGTH)
-    places = [sigmas(texts // 4 ** (LENGTH - 1 - i) % 4, law.movedim(i, 0).flatten(1).sum(1)) for i in range(LENGTH)]
-    return max(sigmas(texts, law), *places)
-
-
-PLAIN = {"temperature": 1.0}
-FILTERED = {"temperature": 0.8, "top_k": 3, "top_p": 0.85, "min_p": 0.1}
-
-
-@pytest.mark.parametrize("controls", [PLAIN, FILTERED], ids=["plain", "filtered"])
-@pytest.mark.parametrize("drawn", ["fixed", "with_replacement", "without_replacement"])
-def test_sequences_over_several_steps_have_the_targets_law(backend, drawn, controls):
-    assert worst_sigmas(decode(backend, drawn, controls, SAMPLES), sequence_law(controls)) < MOST_SIGMAS
-
-
-@pytest.mark.parametrize("drawn", ["fixed", "with_replacement", "without_replacement"])
-def test_that_test_catches_a_bias_of_two_percent(drawn):
-    biased = TARGET.softmax(1)
-    biased[:, 1:] *= ((1 - 1.02 * biased[:, 0]) / (1 - biased[:, 0]))[:, None]
-    biased[:, 0] *= 1.02
-    texts = decode(specops, drawn, PLAIN, SAMPLES, target=biased.log())
-    assert worst_sigmas(texts, sequence_law(PLAIN)) > MOST_SIGMAS
-
-
-def test_that_test_catches_a_wrong_claim_about_the_drafts():
-    texts = decode(specops, "without_replacement", PLAIN, SAMPLES, claimed="with_replacement")
-    assert worst_sigmas(texts, sequence_law(PLAIN)) > MOST_SIGMAS
+    report = audit(verify, drawn="fixed", parents=PARENTS, samples=100_000)
+    assert report, report

@@ -4,12 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <utility>
 
 #define __global__
 #define __device__
 #define __host__
 #define __grid_constant__
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 
 struct dim3 {
@@ -46,6 +48,8 @@ inline int __ffs(unsigned x) { return __builtin_ffs(int(x)); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
+
+inline unsigned atomicExch(unsigned* to, unsigned value) { return std::exchange(*to, value); }
 
 inline uint64_t __shfl_sync(unsigned mask, uint64_t value, int lane) { return shim::exchange(mask, value)[lane % 32]; }
 

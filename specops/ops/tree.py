@@ -19,6 +19,25 @@ def tree_mask(parents: Tensor, cu_nodes: Tensor, max_nodes: int) -> tuple[Tensor
     return ops.tree_mask.default(parents, cu_nodes, max_nodes)
 
 
+def gather_path(values: Tensor, cu_nodes: Tensor, path: Tensor, lengths: Tensor) -> Tensor:
+    """The rows of any per-node tensor along the accepted paths, bit for bit.
+
+    Args:
+        values: `[T, ...]`, of any type and strides, with up to four dimensions.
+        cu_nodes: `[B + 1]`.
+        path, lengths: as `verify` gave them.
+
+    Returns:
+        `[B, max_len, ...]`: entry `[b, k]` is the row of node `path[b, k]`, or zeros from `lengths[b]` on.
+    """
+    return ops.gather_path.default(values, cu_nodes, path, lengths)
+
+
+@torch.library.register_fake("specops::gather_path")
+def _gather_path_fake(values: Tensor, cu_nodes: Tensor, path: Tensor, lengths: Tensor) -> Tensor:
+    return values.new_empty((*path.shape, *values.shape[1:]))
+
+
 @torch.library.register_fake("specops::tree_mask")
 def _tree_mask_fake(parents: Tensor, cu_nodes: Tensor, max_nodes: int) -> tuple[Tensor, Tensor]:
     rows = parents.shape[0]

@@ -3,7 +3,18 @@
 from specops.reference.attention import tree_attention
 from specops.reference.kv_cache import kv_append, kv_compact
 from specops.reference.linear import linear
-from specops.reference.tree import tree_mask
+from specops.reference.sampling import draw_children, token_logprobs
+from specops.reference.tree import gather_path, tree_mask
 from specops.reference.verify import verify
 
-__all__ = ["kv_append", "kv_compact", "linear", "tree_attention", "tree_mask", "verify"]
+__all__ = [
+    "draw_children",
+    "gather_path",
+    "kv_append",
+    "kv_compact",
+    "linear",
+    "token_logprobs",
+    "tree_attention",
+    "tree_mask",
+    "verify",
+]

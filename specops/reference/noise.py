@@ -1,22 +1,23 @@
-"""The randomness of `verify`, as docs/sampling.md states it. Frozen: a seed's text depends on every constant here."""
+"""The randomness of the ops, as docs/sampling.md states it. Frozen: a seed's text depends on every constant here."""
 
 import torch
 from torch import Tensor
 
-FIXED, ACCEPT, EMIT = 0, 1, 2
+FIXED, ACCEPT, EMIT, DRAFT, REPEAT = range(5)
 
 _BITS_64 = 2**64 - 1
 _BITS_32 = 2**32 - 1
 
 
+def absorb(key: int, word: int) -> int:
+    key = (key ^ word) + 0x9E3779B97F4A7C15 & _BITS_64
+    key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _BITS_64
+    key = (key ^ key >> 27) * 0x94D049BB133111EB & _BITS_64
+    return key ^ key >> 31
+
+
 def stream_key(seed: int, position: int, purpose: int, node: int) -> int:
-    key = 0
-    for word in (seed, position, purpose << 32 | node):
-        key = (key ^ word) + 0x9E3779B97F4A7C15 & _BITS_64
-        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _BITS_64
-        key = (key ^ key >> 27) * 0x94D049BB133111EB & _BITS_64
-        key ^= key >> 31
-    return key
+    return absorb(absorb(absorb(0, seed), position), purpose << 32 | node & _BITS_32)
 
 
 def uniform(key: int) -> float:

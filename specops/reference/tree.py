@@ -24,6 +24,14 @@ def tree_mask(parents: Tensor, cu_nodes: Tensor, max_nodes: int) -> tuple[Tensor
     return mask.to(parents.device), depth.to(parents.device)
 
 
+@checked
+def gather_path(values: Tensor, cu_nodes: Tensor, path: Tensor, lengths: Tensor) -> Tensor:
+    out = values.new_zeros((*path.shape, *values.shape[1:]))
+    for request, length in enumerate(lengths.tolist()):
+        out[request, :length] = values[cu_nodes[request] + path[request, :length]]
+    return out
+
+
 def _line_to_prefix(parent_of: list[int], span: range, node: int) -> list[int]:
     """The node and its ancestors; nothing if one of them has an invalid parent."""
     line = []

@@ -1,64 +1,165 @@
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from specops.reference import noise
+from specops.reference import noise, rules
 from specops.reference._shared import MAX_NODES, checked, request_rows, unpack_bits
+from specops.reference.law import Controls
+
+LEAST_DRAFT_LOG_WEIGHT = -80
+
+Run = Iterator[tuple[int, int]]  # each node, and the token after it: -1 if its row is unusable
 
 
-def filtered_law(logits: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:
-    """The float64 probabilities that a row of logits has under the sampling controls."""
-    logits = logits.double()
-    top = logits.max()
-    if not temperature > 0 or top_k == 1:
-        return torch.nn.functional.one_hot(logits.argmax(), len(logits)).double()
-    weights = torch.where(logits == top, 1.0, ((logits - top) / min(temperature, 1e38)).exp())
-    if 0 < top_k < len(logits):
-        weights = weights * (logits >= logits.topk(top_k).values[-1])
-    if top_p < 1:
-        rising, order = logits.sort()
-        mass_from = torch.cat([weights[order].flip(0).cumsum(0).flip(0), weights.new_zeros(1)])
-        likelier = mass_from[torch.searchsorted(rising, logits.contiguous(), right=True)]
-        weights = weights * ((likelier < top_p * weights.sum()) | (logits == top))
-    if min_p > 0:
-        weights = weights * (weights >= min(min_p, 1))
-    return weights / weights.sum()
+class _Drafts:
+    """The draft rows of one request."""
+
+    def __init__(self, arguments: Mapping[str, Any], controls: Controls, rows: range) -> None:
+        self.arguments, self.controls = arguments, controls
+        self.are_logits = arguments["draft_logits"] is not None
+        self.values = arguments["draft_logits" if self.are_logits else "draft_probs"]
+        self.by_slot = self.values is not None and self.values.dim() == 3
+        self.has_slot = not self.by_slot or controls.slot < len(self.values)
+        self.count = 0 if self.values is None else self.values.shape[-2]
+        self.row_of = [-1] * len(rows) if self.values is None else list(range(len(rows)) if self.by_slot else rows)
+        if arguments["draft_rows"] is not None:
+            self.row_of = arguments["draft_rows"][rows.start : rows.stop].tolist()
+
+    def _at(self, values: Tensor, node: int) -> Tensor:
+        return (values[self.controls.slot] if self.by_slot else values)[self.row_of[node]]
+
+    def _temperature_and_floor(self, node: int) -> tuple[float, float]:
+        floors = self.arguments["draft_floors"]
+        temperature = self.controls.own("draft_temperature", self.controls.own("temperature", 0))
+        return temperature, -math.inf if floors is None else float(self._at(floors, node))
+
+    def drew_for(self, node: int) -> bool:
+        if self.row_of[node] < 0 or not self.are_logits:
+            return self.row_of[node] >= 0
+        temperature, floor = self._temperature_and_floor(node)
+        return temperature > 0 and floor < math.inf
+
+    def weights(self, node: int) -> Tensor:
+        """For each of the target's tokens; all 0 if the node's children are fixed."""
+        ids = torch.arange(self.arguments["logits"].shape[1], device=self.values.device)
+        nothing = torch.zeros_like(ids).double()
+        if not self.drew_for(node):
+            return nothing
+        row = self._at(self.values, node).double()
+        if self.arguments["draft_tokens"] is not None:
+            tokens = self._at(self.arguments["draft_tokens"], node)
+            counts = (tokens >= 0) & (tokens < len(ids)) & (row > 0) & row.isfinite()
+            return nothing.index_add(0, tokens[counts], row[counts])
+        columns = ids if self.arguments["draft_columns"] is None else self.arguments["draft_columns"].long()
+        counts = (columns >= 0) & (columns < len(row))
+        row = row[columns * counts]
+        counts &= row.isfinite()
+        if not self.are_logits:
+            return torch.where(counts & (row > 0), row, 0.0)
+        temperature, floor = self._temperature_and_floor(node)
+        counts &= row >= floor
+        if self.arguments["draft_allowed"] is not None:
+            counts &= unpack_bits(self._at(self.arguments["draft_allowed"], node))[: len(ids)]
+        log_weights = (row - row.masked_fill(~counts, -math.inf).max()) / min(temperature, 1e38)
+        return torch.where(counts & (log_weights > LEAST_DRAFT_LOG_WEIGHT), log_weights.exp(), 0.0)
 
 
-def _draw(law: Tensor, key: int) -> int:
-    return int((law.log() + noise.gumbel(key, torch.arange(len(law), device=law.device))).argmax())
+class _Request:
+    def __init__(self, arguments: Mapping[str, Any], controls: Controls, drafts: _Drafts, rows: range) -> None:
+        self.controls, self.drafts, self.rows = controls, drafts, rows
+        self.tokens, self.parents = (arguments[name][rows.start : rows.stop].tolist() for name in ("tokens", "parents"))
+        self.vocabulary, self.max_len = arguments["logits"].shape[1], arguments["max_len"]
+        self.rule, self.replaces = arguments["rule"], arguments["drawn"] == "with_replacement"
+
+    def is_malformed(self) -> bool:
+        if len(self.rows) > MAX_NODES or not all(-1 <= parent < node for node, parent in enumerate(self.parents)):
+            return True
+        return not all(-1 <= self.drafts.row_of[parent] < self.drafts.count for parent in self.parents if parent >= 0)
+
+    def children(self, node: int) -> rules.Children:
+        nodes = enumerate(zip(self.parents, self.tokens, strict=True))
+        return [(child, token) for child, (parent, token) in nodes if parent == node and 0 <= token < self.vocabulary]
+
+    def run(self) -> Run:
+        chance = rules.Chance(self.controls.own("seeds", 0), self.controls.own("positions", 0))
+        drawn = not self.controls.is_greedy and any(self.drafts.drew_for(node) for node in self.parents if node >= 0)
+        return self._traverse(chance) if drawn and self.rule == "traversal" else self._descend(chance, drawn)
+
+    def _descend(self, chance: rules.Chance, drawn: bool) -> Run:
+        node = 0
+        text: list[int] = []
+        while node >= 0:
+            logits, children = self.controls.edited(self.rows[node], text), self.children(node)
+            if logits is None:
+                token = child = -1
+            elif drawn and children and self.drafts.drew_for(node):
+                test = self.controls.log_law(logits).exp(), self.drafts.weights(node), node, children
+                token, child = (
+                    rules.kseq(*test, chance)
+                    if self.rule == "kseq"
+                    else rules.ratio_tests(*test, self.replaces, chance)
+                )
+            else:
+                key = (noise.EMIT, node, 0) if drawn else (noise.FIXED, 0, len(text))
+                greedy = self.controls.is_greedy
+                token = int(logits.argmax()) if greedy else chance.draw(self.controls.log_law(logits), *key)
+                child = next((child for child, held in children if held == token), -1)
+            yield node, token
+            node, text = child, [*text, token]
+
+    def _traverse(self, chance: rules.Chance) -> Run:
+        def enter(node: int, share: float) -> None:
+            text = [self.tokens[visit.node] for visit in trail[1:]] + [self.tokens[node]] * bool(trail)
+            logits = self.controls.edited(self.rows[node], text)
+            children = self.children(node) if logits is not None and len(text) + 1 < self.max_len else []
+            p = None if logits is None else self.controls.log_law(logits).exp()
+            trail.append(
+                rules.Visit(node, share, p, self.drafts.weights(node) if children else torch.empty(0), children)
+            )
+
+        trail: list[rules.Visit] = []
+        enter(0, 1)
+        while True:
+            visit = trail[-1]
+            if visit.children and visit.share > 0:
+                child, share = visit.try_child(self.replaces)
+                if share > 0:
+                    enter(child, share)
+            elif chance.toss(visit.node, visit.share):
+                break
+            else:
+                trail.pop()
+        yield from ((above.node, self.tokens[below.node]) for above, below in itertools.pairwise(trail))
+        yield visit.node, -1 if visit.p is None else chance.draw(visit.p.log(), noise.EMIT, visit.node)
 
 
-def _draft_weights(row: Tensor, columns: Tensor) -> Tensor:
-    present = (columns >= 0) & (columns < len(row))
-    weights = row.double()[columns.long() * present]
-    return torch.where(present & (weights > 0) & weights.isfinite(), weights, 0.0)
-
-
-@dataclass
-class _Child:
-    node: int
-    token: int
-    coin: float
-
-
-def _ratio_tests(p: Tensor, q: Tensor, children: list[_Child], replaces: bool, key: int) -> tuple[int, int]:
-    """The token after a node with drawn children, and the child that was accepted or -1."""
-    for child in children:
-        proposal = q / q.sum() if q[child.token] > 0 else torch.zeros_like(q).index_fill(0, _at(q, child.token), 1)
-        if child.coin * proposal[child.token] < p[child.token]:
-            return child.token, child.node
-        p = (p - proposal).clamp(min=0)
-        p = p / p.sum()
-        if not replaces:
-            q = q.index_fill(0, _at(q, child.token), 0)
-    return _draw(p, key), -1
-
-
-def _at(row: Tensor, token: int) -> Tensor:
-    return torch.tensor(token, device=row.device)
+def _verify_request(arguments: Mapping[str, Any], index: int, rows: range | None) -> tuple[list[int], list[int], int]:
+    """Its tokens, path and status."""
+    tokens: list[int] = []
+    path: list[int] = []
+    controls = Controls(arguments, index)
+    if controls.slot < 0:
+        return tokens, path, 0
+    if rows is None:
+        return tokens, path, -2
+    request = _Request(arguments, controls, _Drafts(arguments, controls, rows), rows)
+    if not (controls.has_slot and request.drafts.has_slot) or request.is_malformed():
+        return tokens, path, -2
+    limit, stops = controls.own("max_tokens", math.inf), controls.own("stop_tokens", [])
+    if not rows or limit <= 0:
+        return tokens, path, 2 if rows else 0
+    for node, token in itertools.islice(request.run(), arguments["max_len"]):
+        if token < 0:
+            return tokens, path, -1
+        tokens.append(token)
+        path.append(node)
+        if token in stops or len(tokens) >= limit:
+            return tokens, path, 1 if token in stops else 2
+    return tokens, path, 0
 
 
 @checked
@@ -83,65 +184,24 @@ def verify(
     draft_probs: Tensor | None = None,
     draft_rows: Tensor | None = None,
     draft_columns: Tensor | None = None,
+    draft_tokens: Tensor | None = None,
+    draft_logits: Tensor | None = None,
+    draft_temperature: Tensor | None = None,
+    draft_floors: Tensor | None = None,
+    draft_allowed: Tensor | None = None,
+    slots: Tensor | None = None,
+    filter_order: str = "transformers",
+    repetition_penalty: Tensor | None = None,
+    presence_penalty: Tensor | None = None,
+    frequency_penalty: Tensor | None = None,
+    output_counts: Tensor | None = None,
+    prompt_mask: Tensor | None = None,
+    bias_tokens: Tensor | None = None,
+    bias_values: Tensor | None = None,
+    min_tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    total, vocabulary = logits.shape
-    spans = request_rows(cu_nodes, total)
-    token_of, parent_of = tokens.tolist(), parents.tolist()
-    draft_count = 0 if draft_probs is None else len(draft_probs)
-    default_rows = [-1] * total if draft_probs is None else list(range(total))
-    draft_row_of = default_rows if draft_rows is None else draft_rows.tolist()
-    columns = torch.arange(vocabulary, device=logits.device) if draft_columns is None else draft_columns
-
-    def walk(request: int, rows: range | None) -> tuple[list[int], list[int], int]:
-        if rows is None or len(rows) > MAX_NODES or not all(-1 <= parent_of[r] < i for i, r in enumerate(rows)):
-            return [], [], -2
-        used_rows = [draft_row_of[rows[parent_of[row]]] for row in rows if parent_of[row] >= 0]
-        if not all(-1 <= row < draft_count for row in used_rows):
-            return [], [], -2
-        has_draws = any(row >= 0 for row in used_rows)
-
-        def control(values: Tensor | None, default: float) -> float:
-            return default if values is None else values[request].item()
-
-        seed, position, limit = int(control(seeds, 0)), int(control(positions, 0)), control(max_tokens, math.inf)
-        filters = control(temperature, 0), int(control(top_k, 0)), control(top_p, 1), control(min_p, 0)
-        greedy = not filters[0] > 0 or filters[1] == 1
-        stops = [] if stop_tokens is None else stop_tokens[request].tolist()
-        emitted: list[int] = []
-        path: list[int] = []
-        node = 0 if rows else -1
-        if rows and limit <= 0:
-            return [], [], 2
-        while node >= 0 and len(emitted) < max_len:
-            row = logits[rows[node]].double()
-            masked = (
-                row if allowed is None else row.masked_fill(~unpack_bits(allowed[rows[node]])[:vocabulary], -math.inf)
-            )
-            if row.isnan().any() or masked.max() == -math.inf:
-                return emitted, path, -1
-            p = filtered_law(masked, *filters)
-            children = [
-                _Child(i, token_of[r], noise.uniform(noise.stream_key(seed, position, noise.ACCEPT, i)))
-                for i, r in enumerate(rows)
-                if parent_of[r] == node and 0 <= token_of[r] < vocabulary
-            ]
-            if has_draws:
-                key = noise.stream_key(seed, position, noise.EMIT, node)
-            else:
-                key = noise.stream_key(seed, position + len(emitted), noise.FIXED, 0)
-            path.append(node)
-            if draft_probs is not None and children and draft_row_of[rows[node]] >= 0 and not greedy:
-                q = _draft_weights(draft_probs[draft_row_of[rows[node]]], columns)
-                token, node = _ratio_tests(p, q, children, drawn == "with_replacement", key)
-            else:
-                token = _draw(p, key)
-                node = next((child.node for child in children if child.token == token), -1)
-            emitted.append(token)
-            if token in stops or len(emitted) >= limit:
-                return emitted, path, 1 if token in stops else 2
-        return emitted, path, 0
-
-    runs = [walk(request, rows) for request, rows in enumerate(spans)]
+    arguments = dict(locals())
+    runs = [_verify_request(arguments, index, rows) for index, rows in enumerate(request_rows(cu_nodes, len(logits)))]
 
     def padded(lists: list[list[int]], dtype: torch.dtype) -> Tensor:
         full = [values + [-1] * (max_len - len(values)) for values in lists]

@@ -1,0 +1,256 @@
+// The passes that filters.h lists, on the CPU.
+#pragma once
+
+#include "sampling/cpu_edits.h"
+#include "sampling/cpu_row.h"
+#include "sampling/law.h"
+
+namespace specops::SPECOPS_ISA {
+
+SPECOPS_FORCE_INLINE Floats log_weights(const Law& law, Floats logits, float scale) {
+  return vmin(logits - law.top, Floats{}) * scale;
+}
+
+SPECOPS_FORCE_INLINE Floats weights(const Law& law, Floats logits) {
+  return logits >= law.floor ? vexp2(log_weights(law, logits, law.scale * kLog2E)) : Floats{};
+}
+
+class CpuTarget {
+ public:
+  CpuTarget(const Sampler& sampler, bool threaded, TokenMap token_of = {})
+      : row_(threaded), sampler_(sampler), token_of_(token_of), edits_(sampler), edge_(threaded) {}
+
+  static bool writes() { return true; }
+  float logit(int column) const { return row_.at(column); }
+  int token(int column) const { return token_of_(column); }
+  Ranked best(int index) const { return best_[index]; }
+  void narrow(const Law& law) { row_.narrow(law.floor); }
+
+  void open(const Place& place) {
+    row_.view(sampler_.logits(place.row), sampler_.logits.type, sampler_.columns);
+    const TokenBits allowed = bits_at(sampler_.allowed, place.row);
+    edits_.prepare(place) ? edits_.apply(place, row_.edit(allowed)) : token_of_.forbid(row_, allowed);
+  }
+
+  Ranked peak() {
+    if (!row_.find_tops()) return kSawNan;
+    Floats tops = splat(-INFINITY);
+    for (int i = 0; i < row_.top_count(); i += kLanes) tops = vmax(tops, load(row_.tops() + i));
+    const float top = lane_max(tops);
+    int first = 0, column = row_.count();
+    while (!row_.may_reach(first, top)) first += kPiece;
+    row_.scan(first, [&](int i, const Group& logits) SPECOPS_INLINE_LAMBDA {
+      SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
+        const uint32_t bits = lane_bits(logits.at[j] == top);
+        if (bits) column = lesser(column, i + j * kLanes + __builtin_ctz(bits));
+      }
+    });
+    return ranked(top, column);
+  }
+
+  float kth_largest(const Law& law, int k) {
+    const float least = under_kth_largest(law, k);
+    row_.narrow(least);
+    edge_.view(row_);
+    return count_down(k, least, law.top);
+  }
+
+  float nucleus_floor(const Law& law, float top_p) {
+    // All the logits that weigh less than (1 - top_p) times the mean are cut. So, usually, are far heavier ones: the
+    // pass that sums the weights also tries a guess, made from the pieces' tops.
+    const auto logit_of = [&](double total) {
+      return fmaxf(law.floor, law.top + float(log((1 - double(top_p)) * total / row_.count())) / law.scale);
+    };
+    constexpr int kBoldness = 12;
+    if (row_.tops()) edge_.view(row_.tops(), Dtype::float32, row_.top_count());
+    const float guess = row_.tops() ? logit_of(kBoldness * weigh(edge_, law, INFINITY).total) : INFINITY;
+    const Mass whole = mass(law, guess);
+    const float least = fmaxf(logit_of(whole.total), whole.is_within(top_p) ? -FLT_MAX : guess);
+    row_.narrow(least);
+    edge_.view(row_);
+    return find_edge(top_p * whole.total, least, law.top, [&](float pivot) { return weigh(edge_, law, pivot).above; });
+  }
+
+  Mass mass(const Law& law, float pivot) const { return weigh(row_, law, pivot); }
+
+  // Rough weights settle all but about 1 draw in 100, at half the cost. A float's pattern, read as a number, is within
+  // 6.2% of linear in its logarithm.
+  bool is_in_nucleus(const Law& law, float logit, float top_p) const {
+    constexpr double kMostError = 1.07;
+    if (const float factor = law.scale * kLog2E * 0x1p23f; factor <= FLT_MAX) {
+      const Mass rough = weigh(row_, law, logit, [law, factor](Floats logits) SPECOPS_INLINE_LAMBDA {
+        const Floats pattern = vmax((logits - law.top) * factor + 127 * 0x1p23f, splat(0x1p23f));
+        return logits >= law.floor ? Floats(__builtin_convertvector(pattern, Ints)) : Floats{};
+      });
+      // The slack covers the rounding of the sums, which matters as top_p nears 1.
+      const double above = rough.above * (1 - double(top_p)), rest = (rough.total - rough.above) * top_p;
+      const double slack = rough.total * 1e-5;
+      if (above * kMostError + slack < rest) return true;
+      if (rest * kMostError + slack < above) return false;
+    }
+    return mass(law, logit).is_within(top_p);
+  }
+
+  Ranked draw(const Law& law, uint64_t key) const {
+    const Ranked start = ranked(law.perturbed(law.top, token(law.best), key), law.best);
+    return row_.reduce(start, greater<Ranked>, [&](int first, Ranked& best) {
+      Hopeful hopeful[kPiece];
+      const int count = find_hopeful(first, law, key, score_of(best), hopeful);
+      for (int i = 0; i < count; ++i) best = greater(best, perturbed(law, hopeful[i].index, key));
+    });
+  }
+
+  int rank(const Law& law, bool noisy, uint64_t key, int count) {
+    int listed = 0;
+    const auto to_beat = [&] { return listed < count ? -INFINITY : score_of(best_[count - 1]); };
+    const float least = noisy ? law.floor : under_kth_largest(law, count);
+    for (int first = 0; first < row_.count(); first += kPiece) {
+      if (!row_.may_reach(first, least)) continue;
+      Hopeful hopeful[kPiece];
+      const int found = noisy ? find_hopeful(first, law, key, to_beat(), hopeful)
+                              : find_at_least(first, fmaxf(least, to_beat()), hopeful);
+      for (int i = 0; i < found; ++i) {
+        const auto [index, bound] = hopeful[i];
+        if (bound < to_beat()) continue;
+        const Ranked next = noisy ? perturbed(law, index, key) : ranked(bound, row_.column(index));
+        if (listed == count && next < best_[count - 1]) continue;
+        int at = listed < count ? listed++ : count - 1;
+        for (; at > 0 && best_[at - 1] < next; --at) best_[at] = best_[at - 1];
+        best_[at] = next;
+      }
+    }
+    return listed;
+  }
+
+  int count_above(Ranked own) const {
+    const float logit = score_of(own);
+    return int(
+        row_.sum([logit, index = uint32_t(row_.find(column_of(own)))](int i, Floats logits) SPECOPS_INLINE_LAMBDA {
+          return (logits > logit) | ((logits == logit) & (lane_indices() + uint32_t(i) < index)) ? splat(1) : Floats{};
+        }));
+  }
+
+ protected:
+  CpuRow row_;
+
+ private:
+  // A token that might win, and a score that it cannot pass. They are only listed: a call inside a scan's loop would
+  // cost it its registers.
+  struct Hopeful {
+    int index;
+    float bound;
+  };
+
+  // The value in `edge_` at which `above(pivot)`, summed from the top down, reaches `wanted`.
+  // It bisects, keeping the side that holds that value.
+  template <class Above>
+  float find_edge(double wanted, float low, float high, Above above) {
+    while (low < high) {
+      const float middle = low / 2 + high / 2, pivot = middle >= low && middle < high ? middle : low;
+      const double over = above(pivot);
+      const bool is_over = over >= wanted;
+      if (!is_over) wanted -= over;
+      Floats lows = splat(INFINITY), highs = splat(-INFINITY);
+      edge_.keep(low, [&, low, pivot, is_over](Floats values) SPECOPS_INLINE_LAMBDA {
+        const Ints inside = is_over ? values > pivot : (values >= low) & (values <= pivot);
+        lows = inside ? vmin(lows, values) : lows, highs = inside ? vmax(highs, values) : highs;
+        return inside;
+      });
+      if (!edge_.count()) break;
+      low = -lane_max(-lows), high = lane_max(highs);
+    }
+    return low;
+  }
+
+  // The k-th largest value in `edge_`, or `low` if fewer than k reach that.
+  float count_down(int k, float low, float high) {
+    const auto count_from = [&](float least, bool inclusive) {
+      return edge_.sum([=](int, Floats values) SPECOPS_INLINE_LAMBDA {
+        return (inclusive ? values >= least : values > least) ? splat(1) : Floats{};
+      });
+    };
+    if (count_from(low, true) < k) return low;
+    return find_edge(k, low, high, [&](float pivot) { return count_from(pivot, false); });
+  }
+
+  // At most the k-th largest logit, and usually close to it: the k-th largest of the pieces' tops.
+  float under_kth_largest(const Law& law, int k) {
+    if (!row_.tops()) return law.floor;
+    edge_.view(row_.tops(), Dtype::float32, row_.top_count());
+    return count_down(k, law.floor, law.top);
+  }
+
+  Ranked perturbed(const Law& law, int index, uint64_t key) const {
+    return ranked(law.perturbed(row_.value(index), token(row_.column(index)), key), row_.column(index));
+  }
+
+  int find_at_least(int first, float least, Hopeful* hopeful) const {
+    int count = 0;
+    row_.scan(first, [&](int i, const Group& logits) SPECOPS_INLINE_LAMBDA {
+      if (!lane_bits(logits.top() >= least)) return;
+      SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
+        for_each_bit(lane_bits(logits.at[j] >= least),
+                     [&](int lane) { hopeful[count++] = {i + j * kLanes + lane, logits.at[j][lane]}; });
+      }
+    });
+    return count;
+  }
+
+  SPECOPS_FORCE_INLINE int find_hopeful(int first, const Law law, uint64_t key, float to_beat, Hopeful* hopeful) const {
+    // Below this logit, no noise is large enough to win.
+    const float floor = fmaxf(law.floor, fminf(law.top, law.top + (to_beat - kMaxGumbel - 1) / law.scale));
+    int count = 0;
+    const auto search = [&](auto tokens_at) SPECOPS_INLINE_LAMBDA {
+      row_.scan(first, [&](int i, const Group& logits) SPECOPS_INLINE_LAMBDA {
+        if (!lane_bits(logits.top() >= floor)) return;
+        Group bounds;
+        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
+          const Floats pattern = to_floats(Ints(to_floats(Ints(token_bits(key, tokens_at(i, j)) >> 1))));
+          bounds.at[j] = log_weights(law, logits.at[j], law.scale) + gumbel_bound(pattern);
+        }
+        if (__builtin_expect(!lane_bits(bounds.top() >= to_beat), 1)) return;
+        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
+          for_each_bit(lane_bits((bounds.at[j] >= to_beat) & (logits.at[j] >= floor)),
+                       [&](int lane) { hopeful[count++] = {i + j * kLanes + lane, bounds.at[j][lane]}; });
+        }
+      });
+    };
+    if (!row_.is_list() && !token_of_.tokens) {
+      search([](int i, int j) SPECOPS_INLINE_LAMBDA { return lane_indices() + uint32_t(i) + uint32_t(j * kLanes); });
+      return count;
+    }
+    int tokens[kPiece] = {};
+    for (int i = first; i < lesser(first + kPiece, row_.count()); ++i) tokens[i - first] = token(row_.column(i));
+    search([&](int i, int j) SPECOPS_INLINE_LAMBDA { return load<Words>(tokens + (i - first) + j * kLanes); });
+    return count;
+  }
+
+  static Mass weigh(const CpuRow& row, const Law& law, float pivot) {
+    return weigh(row, law, pivot, [law](Floats logits) SPECOPS_INLINE_LAMBDA { return weights(law, logits); });
+  }
+
+  template <class Weight>
+  static Mass weigh(const CpuRow& row, const Law& law, float pivot, Weight weight_of) {
+    const auto add = [](Mass a, Mass b) { return Mass{a.total + b.total, a.above + b.above}; };
+    return row.reduce(Mass{0, 0}, add, [&, law, pivot, weight_of](int first, Mass& mass) {
+      Floats total[2] = {}, above[2] = {};
+      row.scan(first, [&](int, const Group& logits) SPECOPS_INLINE_LAMBDA {
+        if (law.floor > -FLT_MAX && !lane_bits(logits.top() >= law.floor)) return;
+        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
+          const Floats weight = weight_of(logits.at[j]);
+          total[j % 2] += weight;
+          above[j % 2] = logits.at[j] > pivot ? above[j % 2] + weight : above[j % 2];
+        }
+      });
+      mass = add(mass, {lane_sum(total[0] + total[1]), lane_sum(above[0] + above[1])});
+    });
+  }
+
+  const Sampler& sampler_;
+  const TokenMap token_of_;
+  CpuEdits edits_;
+  CpuRow edge_;
+  Ranked best_[kMaxRanked];
+};
+
+}  // namespace specops::SPECOPS_ISA

@@ -1,0 +1,141 @@
+"""Lossless verification of continuous tokens, in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+MOST_VALUES_A_ROUND = 1 << 22
+MOST_VALUES_A_TOKEN = 1 << 32  # drawn in search of one replacement
+
+# The purposes that docs/sampling.md lists.
+_ACCEPT, _EMIT = 1, 2
+
+
+def verify_gaussian(
+    drafts: Tensor,
+    draft_mean: Tensor,
+    draft_std: Tensor,
+    target_mean: Tensor,
+    target_std: Tensor,
+    *,
+    seeds: Tensor,
+    positions: Tensor,
+    draft_lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Verifies chains of tokens drawn from diagonal Gaussians. What it emits has exactly the target's law.
+
+    Args:
+        drafts: `[B, K, D]`, each drawn from `draft_mean` and `draft_std`, which have that shape too.
+        target_mean, target_std: `[B, K + 1, D]`, the target's law of each draft, then of the token after the last.
+        seeds, positions: `[B]`, as for `verify`.
+        draft_lengths: `[B]`, for chains shorter than `K`. What lies past a chain's end may hold anything.
+
+    Returns:
+        `tokens`, `[B, K + 1, D]` padded with 0: the accepted drafts, then one of the target's. `lengths`, `[B]`.
+    """
+    counts = _check(drafts, draft_mean, draft_std, target_mean, target_std, seeds, positions, draft_lengths)
+    requests, depth, _ = drafts.shape
+    steps, every = torch.arange(depth + 1, device=drafts.device), torch.arange(requests, device=drafts.device)
+    root_keys = _absorb(_absorb(torch.zeros_like(seeds, dtype=torch.int64), seeds), positions)
+    x, mean_q, std_q, mean_p, std_p = (t.double() for t in (drafts, draft_mean, draft_std, target_mean, target_std))
+
+    coins = _uniform(_absorb(root_keys[:, None], _ACCEPT << 32 | steps[1:]))
+    passes = coins.log() < _log_density(x, mean_p[:, :-1], std_p[:, :-1]) - _log_density(x, mean_q, std_q)
+    accepted = (passes & (steps[:-1] < counts[:, None])).cumprod(1).sum(1)
+
+    keys = _absorb(root_keys, _EMIT << 32 | accepted)
+    mean, std = mean_p[every, accepted], std_p[every, accepted]
+    last = mean + std * _normal(keys, drafts.shape[2])
+    rejected = (accepted < counts).nonzero()[:, 0]
+    at = rejected, accepted[rejected]
+    last[rejected] = _replacements(x[at], mean_q[at], std_q[at], mean[rejected], std[rejected], keys[rejected])
+
+    tokens = torch.nn.functional.pad(drafts, (0, 0, 0, 1)).masked_fill((steps >= accepted[:, None])[..., None], 0)
+    tokens[every, accepted] = last.to(drafts.dtype)
+    return tokens, (accepted + 1).int()
+
+
+def _replacements(x: Tensor, mean_q: Tensor, std_q: Tensor, mean_p: Tensor, std_p: Tensor, keys: Tensor) -> Tensor:
+    """Draws from the residual (p - q)+, given that `x` was rejected."""
+    # With equal stds, a rejected draft's mirror image has that very law.
+    z, normal = (x - mean_q) / std_q, (mean_p - mean_q) / std_q
+    normal = normal / normal.norm(dim=1, keepdim=True)
+    tokens = mean_p + std_p * (z - 2 * (z * normal).sum(1, keepdim=True) * normal)
+
+    # Otherwise tries are drawn from p until one passes. Stopping short would bias the law, so the limit raises.
+    waiting, tried, size = (std_p != std_q).any(1).nonzero()[:, 0], 0, x.shape[1]
+    while len(waiting):
+        if tried * size > MOST_VALUES_A_TOKEN:
+            raise RuntimeError(
+                f"specops.verify_gaussian: no replacement in {tried:,} tries for a draft that a nearly equal target "
+                "rejected. Was it drawn from draft_mean and draft_std?"
+            )
+        count = max(1, min(tried, MOST_VALUES_A_ROUND // (len(waiting) * size)))
+        try_keys = _absorb(keys[waiting, None], -1 - torch.arange(tried, tried + count, device=x.device))
+        p, q = (mean_p[waiting, None], std_p[waiting, None]), (mean_q[waiting, None], std_q[waiting, None])
+        y = p[0] + p[1] * _normal(try_keys, size)
+        passes = _uniform(try_keys) < -torch.expm1(_log_density(y, *q) - _log_density(y, *p))
+        found = passes.any(1)
+        tokens[waiting[found]] = y[found, passes[found].byte().argmax(1)]
+        waiting, tried = waiting[~found], tried + count
+    return tokens
+
+
+def _log_density(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """Up to a constant."""
+    return -(std.log() + ((x - mean) / std) ** 2 / 2).sum(-1)
+
+
+def _shifted(bits: Tensor, by: int) -> Tensor:
+    return bits >> by & (1 << 64 - by) - 1
+
+
+def _absorb(keys: Tensor, words: Tensor) -> Tensor:
+    """`reference.noise.absorb`, on int64 tensors that wrap."""
+    keys = (keys ^ words) + (0x9E3779B97F4A7C15 - 2**64)
+    keys = (keys ^ _shifted(keys, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    keys = (keys ^ _shifted(keys, 27)) * (0x94D049BB133111EB - 2**64)
+    return keys ^ _shifted(keys, 31)
+
+
+def _uniform(keys: Tensor) -> Tensor:
+    """Strictly between 0 and 1."""
+    return (_shifted(keys, 12).double() + 0.5) / 2**52
+
+
+def _normal(keys: Tensor, size: int) -> Tensor:
+    return torch.special.ndtri(_uniform(_absorb(keys[..., None], torch.arange(size, device=keys.device))))
+
+
+def _check(
+    drafts: Tensor,
+    draft_mean: Tensor,
+    draft_std: Tensor,
+    target_mean: Tensor,
+    target_std: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    draft_lengths: Tensor | None,
+) -> Tensor:
+    """Gives each chain's length."""
+    given = dict(locals())
+
+    def require(holds: bool | Tensor, name: str, wanted: str) -> None:
+        if not holds:
+            raise ValueError(f"specops.verify_gaussian: {name} must {wanted}")
+
+    require(drafts.dim() == 3 and drafts.shape[2] > 0, "drafts", f"have shape [B, K, D > 0], got {list(drafts.shape)}")
+    requests, depth, size = drafts.shape
+    counts = given["draft_lengths"] = seeds.new_full((requests,), depth) if draft_lengths is None else draft_lengths
+    laws = [name for name in given if name.endswith(("drafts", "_mean", "_std"))]
+    for name, tensor in given.items():
+        shape = [requests, depth + name.startswith("target"), size] if name in laws else [requests]
+        require(list(tensor.shape) == shape, name, f"have shape {shape}, got {list(tensor.shape)}")
+        require(tensor.device == drafts.device, name, f"be on {drafts.device} like drafts, got {tensor.device}")
+        is_right_type = tensor.is_floating_point() if name in laws else tensor.dtype in (torch.int32, torch.int64)
+        require(is_right_type, name, f"be {'a float type' if name in laws else 'int32 or int64'}, got {tensor.dtype}")
+    require(((counts >= 0) & (counts <= depth)).all(), "draft_lengths", f"be from 0 to K={depth}")
+    for name in laws:
+        used = torch.arange(given[name].shape[1], device=drafts.device) < counts[:, None] + name.startswith("target")
+        require(given[name][used].isfinite().all(), name, "be finite, got a NaN or an infinity")
+        require(not name.endswith("_std") or (given[name][used] > 0).all(), name, "be above 0")
+    return counts
