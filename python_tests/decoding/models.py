@@ -37,9 +37,9 @@ def prompts(*lengths):
     return [torch.randint(VOCABULARY, (length,), generator=generator).tolist() for length in lengths]
 
 
-def greedy(model, prompt, count):
+def greedy(model, prompt, count, **options):
     """transformers' own tokens, from the same weights in float32."""
     ids = torch.tensor([prompt], device=model.device)
     model = copy.deepcopy(model).float()
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options)
     return output[0, len(prompt) :].tolist()

@@ -258,3 +258,34 @@ def test_bad_drafts_are_refused(drafts, message):
 def test_an_unknown_drafter_is_refused():
     with pytest.raises(ValueError, match="drafter must be"):
         specops.Decoder(tiny(), "eagle")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_repetition_penalty_gives_the_tokens_of_transformers(device):
+    model, batch = tiny().to(device), prompts(9, 1, 30)
+    answers = [greedy(model, prompt, 40, repetition_penalty=1.5) for prompt in batch]
+    assert answers[0] != greedy(model, batch[0], 40)
+    results = specops.Decoder(model, Oracle(answers)).generate(batch, 40, repetition_penalty=1.5)
+    assert tokens_of(results) == answers
+    assert results[0].steps < 15
+
+
+def test_presence_and_frequency_penalties_count_the_output_alone():
+    model, (prompt,), answer = tiny(), prompts(20), []
+    for _ in range(30):
+        counts = torch.bincount(torch.tensor(answer, dtype=torch.int64), minlength=VOCABULARY)
+        answer.append(
+            int((model(torch.tensor([prompt + answer])).logits[0, -1] - 0.5 * counts - (counts > 0) * 0.3).argmax())
+        )
+    # The first request ends at once, so the second is found only through its slot.
+    first, stop = next((t, token) for t in range(VOCABULARY) if (token := greedy(model, [t], 1)[0]) not in answer)
+    options = dict(presence_penalty=0.3, frequency_penalty=0.5, stop_tokens=[stop])
+    results = specops.Decoder(model, Oracle([[], answer])).generate([[first], prompt], 30, **options)
+    assert tokens_of(results) == [[stop], answer]
+
+
+@pytest.mark.parametrize("name", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
+@pytest.mark.parametrize("value", [float("nan"), -1e9, "1"])
+def test_a_bad_penalty_is_refused(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be a number above"):
+        specops.Decoder(tiny(), None).generate([[1]], 5, **{name: value})

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from specops.decoding.auto_drafter import AutoDrafter
 from specops.decoding.cache import PagedCache
+from specops.decoding.controls import Controls
 from specops.decoding.drafter import Draft, Drafter, NoDrafter
 from specops.decoding.model_drafter import ModelDrafter
-from specops.decoding.request import Request, Sampling, make_requests, sampling_controls, token_ids
+from specops.decoding.request import Request, Sampling, make_requests, token_ids
 from specops.decoding.runner import Runner
 from specops.decoding.trees import Trees, pack
 from specops.ops.kv_cache import kv_compact
@@ -49,14 +50,21 @@ class Decoder:
         min_p: float = 0.0,
         seed: int | Sequence[int] = 0,
         stop_tokens: Sequence[int] | None = None,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        grammar: Any = None,
     ) -> list[Generation]:
         """Decodes the prompts as one ragged batch. A seed gives the same text whatever the drafter and the batch.
 
         `seed` is one number for all prompts, or one for each. `stop_tokens=None` means the model's own.
+        `grammar` is an XGrammar `CompiledGrammar` for all prompts, or a list with one or None for each.
         """
         runs = self.stream(
             prompts, max_new_tokens,
             temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop_tokens=stop_tokens,
+            repetition_penalty=repetition_penalty, presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty, grammar=grammar,
         )  # fmt: skip
         results = [Generation() for _ in prompts]
         for index, tokens in runs:
@@ -75,18 +83,26 @@ class Decoder:
         min_p: float = 0.0,
         seed: int | Sequence[int] = 0,
         stop_tokens: Sequence[int] | None = None,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        grammar: Any = None,
     ) -> Iterator[tuple[int, list[int]]]:
         """As `generate`, but yields (prompt's index, new tokens) after the prefill and after each step."""
-        runner, sampling = self._runner, Sampling(temperature, top_k, top_p, min_p)
-        requests = make_requests(prompts, max_new_tokens, sampling, seed, runner.vocabulary, runner.positions)
+        runner = self._runner
+        sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty)
+        requests = make_requests(prompts, max_new_tokens, sampling, seed, grammar, runner.vocabulary, runner.positions)
         if stop_tokens is None:
             own = self._model.generation_config.eos_token_id
             stops = [] if own is None else [own] if isinstance(own, int) else list(own)
         else:
             stops = token_ids("stop_tokens", stop_tokens, runner.vocabulary)
-        return self._run(requests if max_new_tokens else [], runner.tensor(stops))
+        return self._run(requests if max_new_tokens else [], stops)
 
-    def _run(self, requests: list[Request], stops: Tensor) -> Iterator[tuple[int, list[int]]]:
+    def _run(self, requests: list[Request], stops: list[int]) -> Iterator[tuple[int, list[int]]]:
+        if not requests:
+            return
+        controls = Controls(requests, stops, self._runner.vocabulary, self._runner.device)
         cache = PagedCache(self._runner.device, (request.likely_length for request in requests))
         advance = self._prefill
         self._batch = batch = object()
@@ -94,27 +110,27 @@ class Decoder:
             if self._batch is not batch:
                 raise RuntimeError("this stream cannot go on: its Decoder has since started another batch")
             with torch.inference_mode():
-                emitted = advance(requests, cache, stops)
+                emitted = advance(requests, cache, controls)
             for request, tokens in zip(requests, emitted, strict=True):
                 if not request.room:
                     cache.release(request.index)
                 yield request.index, tokens
             requests, advance = [request for request in requests if request.room], self._step
 
-    def _prefill(self, requests: list[Request], cache: PagedCache, stops: Tensor) -> list[list[int]]:
+    def _prefill(self, requests: list[Request], cache: PagedCache, controls: Controls) -> list[list[int]]:
         logits = self._runner.read(cache, {request.index: (0, request.tokens) for request in requests})
-        emitted, _, _ = self._emit(requests, self._pack(requests, [Draft()] * len(requests)), logits, stops)
+        emitted, _, _ = self._emit(requests, self._pack(requests, [Draft()] * len(requests)), logits, controls)
         self._drafter.start(requests)
         return emitted
 
-    def _step(self, requests: list[Request], cache: PagedCache, stops: Tensor) -> list[list[int]]:
+    def _step(self, requests: list[Request], cache: PagedCache, controls: Controls) -> list[list[int]]:
         trees = self._pack(requests, self._drafter.propose(requests))
         mask, depth = tree_mask(trees.parents, trees.cu_nodes, trees.max_nodes)
         prefixes = [len(request.tokens) - 1 for request in requests]
         step = self._runner.plan(cache, [request.index for request in requests], prefixes, trees.bounds, mask)
         # Each layer calls kv_append and tree_attention: see runner.attend.
         logits = self._runner.logits(step, trees.tokens, step.prefix_lens[trees.owners] + depth)
-        emitted, path, lengths = self._emit(requests, trees, logits, stops)
+        emitted, path, lengths = self._emit(requests, trees, logits, controls)
         kv_compact(cache.tensors(), step.block_table, step.prefix_lens, path, lengths)
         self._drafter.observe(emitted, logits)
         return emitted
@@ -123,21 +139,21 @@ class Decoder:
         return pack(requests, drafts, self._runner.vocabulary, self._runner.device)
 
     def _emit(
-        self, requests: list[Request], trees: Trees, logits: Tensor, stops: Tensor
+        self, requests: list[Request], trees: Trees, logits: Tensor, controls: Controls
     ) -> tuple[list[list[int]], Tensor, Tensor]:
         tokens, path, lengths, status = verify(
-            logits, trees.tokens, trees.parents, trees.cu_nodes, trees.max_nodes,
-            stop_tokens=stops.expand(len(requests), -1),
-            max_tokens=self._runner.tensor([request.room for request in requests]),
-            **sampling_controls(requests, logits.device),
-        )  # fmt: skip
+            logits, trees.tokens, trees.parents, trees.cu_nodes, trees.max_nodes, **controls.arguments(requests, trees)
+        )
         emitted = [[token for token in run if token >= 0] for run in tokens.tolist()]
         for request, run, state in zip(requests, emitted, status.tolist(), strict=True):
             request.tokens += run
-            request.room = 0 if state else request.room - len(run)
-            if state < 0:
+            # A complete grammar allows nothing more, which is no fault.
+            is_complete = controls.record(request, run)
+            request.room = 0 if state or is_complete else request.room - len(run)
+            if state < 0 and not is_complete:
+                usable = "finite" if request.grammar is None else "finite that the grammar allows"
                 raise FloatingPointError(
-                    f"the model's logits for prompts[{request.index}] hold a NaN, or nothing finite, "
+                    f"the model's logits for prompts[{request.index}] hold a NaN, or nothing {usable}, "
                     f"after {len(request.tokens)} tokens"
                 )
         return emitted, path, lengths

@@ -21,6 +21,9 @@ class Sampling:
     top_k: int
     top_p: float
     min_p: float
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         whole_number("top_k", self.top_k, -(2**31), 2**31 - 1)
@@ -29,6 +32,10 @@ class Sampling:
             if not isinstance(value, numbers.Real) or not 0 <= float(value) <= most or value == math.inf:
                 wanted = "from 0 to 1" if most == 1 else "finite, and 0 or more"
                 raise ValueError(f"{name} must be a number, {wanted}, got {value!r}")
+        for name, least in (("repetition_penalty", 0), ("presence_penalty", -1e6), ("frequency_penalty", -1e6)):
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Real) or not least < float(value) < 1e6:
+                raise ValueError(f"{name} must be a number above {least:g} and below 1e+06, got {value!r}")
 
 
 @dataclass
@@ -41,6 +48,7 @@ class Request:
     room: int  # tokens that it may still emit
     sampling: Sampling
     seed: int
+    grammar: Any = None  # XGrammar's CompiledGrammar
 
     @property
     def likely_length(self) -> int:
@@ -91,16 +99,30 @@ def token_ids(name: str, values: Any, vocabulary: int) -> list[int]:
     return [whole_number(f"{name}[{i}]", value, 0, vocabulary - 1) for i, value in enumerate(values)]
 
 
+def _each(name: str, what: str, value: Any, count: int) -> Sequence[Any]:
+    values = value if _is_list(value) else [value] * count
+    if len(values) != count:
+        raise ValueError(f"{name} must be one {what}, or one for each of the {count} prompts, got {len(values)}")
+    return values
+
+
+def _check_grammar(grammar: Any, vocabulary: int) -> None:
+    if grammar is None:
+        return
+    if not hasattr(grammar, "tokenizer_info"):
+        raise TypeError(f"grammar must be an xgrammar.CompiledGrammar, got {type(grammar).__name__}")
+    if (size := grammar.tokenizer_info.vocab_size) != vocabulary:
+        raise ValueError(f"grammar must be compiled with the model's vocab_size={vocabulary}, got {size}")
+
+
 def make_requests(
-    prompts: Any, max_new_tokens: Any, sampling: Sampling, seed: Any, vocabulary: int, positions: int
+    prompts: Any, max_new_tokens: Any, sampling: Sampling, seed: Any, grammar: Any, vocabulary: int, positions: int
 ) -> list[Request]:
     prompts, seed = _plain(prompts), _plain(seed)
     if not _is_list(prompts):
         raise TypeError(f"prompts must be a list of token-id lists, got {type(prompts).__name__}")
     room = whole_number("max_new_tokens", max_new_tokens, 0, MAX_POSITIONS)
-    seeds = seed if _is_list(seed) else [seed] * len(prompts)
-    if len(seeds) != len(prompts):
-        raise ValueError(f"seed must be one number, or one for each of the {len(prompts)} prompts, got {len(seeds)}")
+    seeds, grammars = _each("seed", "number", seed, len(prompts)), _each("grammar", "grammar", grammar, len(prompts))
     requests = []
     for index, prompt in enumerate(prompts):
         tokens = token_ids(f"prompts[{index}]", prompt, vocabulary)
@@ -112,5 +134,7 @@ def make_requests(
                 f"{positions} positions"
             )
         unsigned = whole_number("seed", seeds[index], -(2**63), 2**64 - 1) % 2**64
-        requests.append(Request(index, tokens, len(tokens), room, sampling, unsigned - (unsigned >> 63 << 64)))
+        _check_grammar(grammars[index], vocabulary)
+        signed = unsigned - (unsigned >> 63 << 64)
+        requests.append(Request(index, tokens, len(tokens), room, sampling, signed, grammars[index]))
     return requests
