@@ -9,6 +9,7 @@ from specops import _library
 
 MEDIANS = defaultdict(dict)  # case -> contender -> seconds
 TARGETS = {}
+OVERHEADS = defaultdict(dict)  # case -> with the options or not -> seconds a token
 
 
 def pytest_addoption(parser):
@@ -52,6 +53,18 @@ def race(benchmark, device):
         yield run
 
 
+@pytest.fixture
+def overhead(race):
+    """Times verify with some options, or plain sampling beside it."""
+
+    def run(case, with_options, job, tokens, target):
+        race(case, "with" if with_options else "plain", job, target)
+        if MEDIANS[case]:
+            OVERHEADS[case][with_options] = MEDIANS[case]["with" if with_options else "plain"] / tokens
+
+    return run
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     on_gpu = config.getoption("--device") == "cuda" and torch.cuda.is_available()
@@ -67,3 +80,9 @@ def pytest_terminal_summary(terminalreporter, config):
         gain = others[best] / ours
         verdict = "" if target is None else f"{target}x" + (" MISSED" if gain < target else "")
         write(f"| {case} | {ours * 1e3:.3f} | {others[best] * 1e3:.3f} ({best}) | {gain:.1f}x | {verdict} |")
+    write("\n| verify's options | us a token | plain sampling | ratio | at most |\n|---|---|---|---|---|")
+    for case, seconds in OVERHEADS.items():
+        if len(seconds) == 2:
+            ratio, target = seconds[True] / seconds[False], TARGETS.get(case)
+            verdict = "" if target is None else f"{target}x" + (" MISSED" if ratio > target else "")
+            write(f"| {case} | {seconds[True] * 1e6:.1f} | {seconds[False] * 1e6:.1f} | {ratio:.1f}x | {verdict} |")

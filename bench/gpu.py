@@ -44,24 +44,30 @@ def sanitized(tool, family, selection=""):
     return [*launcher, *on_cuda(family, "-m", "not large", "-k", selection)]
 
 
+CUDA_FAMILIES = ("tree", "gather", "kv_cache", "verify", "verify_options", "sampling")
+
 # A stage's commands run at the same time.
 STAGES = {
     "build": [],
     "suite": [
-        *(on_cuda(family) for family in ("tree", "kv_cache", "verify", "verify_law")),
+        *(on_cuda(family) for family in (*CUDA_FAMILIES, "verify_law")),
         *(
             on_cuda("attention", "-k", selection)
             for selection in ("random", "wide or real", "not (random or wide or real)")
         ),
         pytest("python_tests/ops/test_torch.py", "-k", "not graph"),
         pytest("python_tests/ops/test_gpu_compilation.py"),
-        pytest("python_tests/decoding"),
+        pytest("python_tests/decoding", "python_tests/test_gaussian.py"),
     ],
     "graphs": [pytest("python_tests/ops/test_torch.py", "-k", "graph")],
     "sanitizer": [
-        *(sanitized("memcheck", family) for family in ("tree", "kv_cache", "verify")),
+        *(sanitized("memcheck", family) for family in CUDA_FAMILIES),
         sanitized("memcheck", "attention", "not (random or wide)"),
-        *(sanitized(tool, "verify", "random") for tool in ("racecheck", "synccheck")),
+        *(
+            sanitized(tool, family, "random")
+            for tool in ("racecheck", "synccheck")
+            for family in ("verify", "sampling")
+        ),
     ],
     "bench": [pytest("bench", "--device=cuda", "--benchmark-columns=min,median,iqr")],
 }

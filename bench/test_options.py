@@ -34,11 +34,12 @@ def option_groups(device):
 
     counts = torch.zeros(SLOTS, V, dtype=torch.int32, device=device).scatter_(1, some(OUTPUT), 1)
     prompt = counts.new_zeros(SLOTS, V // 32).scatter_(1, some(PROMPT) // 32, 1 << 7)
+    grammar = torch.randint(-(2**31), 2**31, (len(logits), V // 32), device=device).int() | 0x77777777
     return {
         "top-k": dict(top_k=each(50)),
         "top-p": dict(top_p=each(0.9)),
         "min-p": dict(min_p=each(0.001), filter_order="vllm"),
-        "grammar": dict(allowed=torch.randint(-(2**31), 2**31, (len(logits), V // 32), device=device).int() | 0x77777777),
+        "grammar": dict(allowed=grammar),
         "edits": dict(
             repetition_penalty=each(1.1), presence_penalty=each(0.2), frequency_penalty=each(0.1),
             output_counts=counts, prompt_mask=prompt, bias_tokens=some(BIASES), bias_values=some(BIASES) / V,
@@ -84,7 +85,9 @@ def step(device, groups=(), rule=None, reduced=False, logprobs=False):
         token_ids=token_ids, **shared,
     )  # fmt: skip
     tokens = children[owners * len(PARENTS) + parents.clamp(min=0), (nodes + 1) % 2]
-    drafts = dict(drawn=drawn, rule=rule, draft_logits=draft_logits, draft_floors=floors, draft_allowed=shared["allowed"])
+    drafts = dict(
+        drawn=drawn, rule=rule, draft_logits=draft_logits, draft_floors=floors, draft_allowed=shared["allowed"]
+    )
     if reduced:
         drafts["draft_columns"] = torch.cat([token_ids.argsort(), token_ids.new_full((V - DRAFT_V,), -1)])
     cu_nodes = torch.arange(REQUESTS + 1, device=device) * len(PARENTS)
@@ -98,3 +101,12 @@ def step(device, groups=(), rule=None, reduced=False, logprobs=False):
         return results
 
     return call
+
+
+@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize("case", CASES)
+def test_options(overhead, device, case, ours):
+    call = step(device, *CASES[case]) if ours else step(device)
+    tokens = int(call()[2].sum())
+    overhead(case, ours, call, tokens, 3 if case.startswith("all,") else None)
+    assert tokens > 2 * REQUESTS
