@@ -10,8 +10,9 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_readmes_example_prints_what_it_says(capsys):
-    code = re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
+@pytest.mark.parametrize("page", ["README.md", "docs/drafts.md", "docs/audit.md"])
+def test_the_example_prints_what_it_says(page, capsys):
+    code = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
     exec(code, {})
     assert capsys.readouterr().out.strip() == code.rsplit("# ", 1)[1].strip()
 

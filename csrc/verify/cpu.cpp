@@ -100,8 +100,7 @@ void verify(const Verify& args) {
     CpuRows rows(args, splits, {draft_tokens.empty() ? nullptr : draft_tokens.data()});
     for (int64_t request; queue.take(request);) {
       Walk<CpuRows, kTraversal> walk(args, rows, request);
-      while (walk.goes_on()) walk.advance(walk.decide());
-      walk.finish();
+      for (walk.start(); walk.goes_on();) walk.advance(walk.decide());
     }
   });
 }

@@ -22,11 +22,11 @@ __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
   const int64_t request = decides_rows ? args.batch.owner(rows.team_index()) : rows.team_index();
   if (request == args.batch.requests) return;
   Walk<GpuRows<kExtras>, kTraversal> walk(args, rows, request);
-  if (decides_rows) walk.jump_to(rows.team_index());
+  decides_rows ? walk.jump_to(rows.team_index()) : walk.start();
   while (walk.goes_on()) {
     const int64_t row = walk.row();
     // Bad cu_nodes can give a row to two requests; it was decided for one of them.
-    const bool is_decided = !decides_rows && workspace.decisions && args.batch.owner(row) == request;
+    const bool is_decided = !decides_rows && workspace.decisions && args.batch.owner(row) == rows.team_index();
     const Decision decision = is_decided ? workspace.decisions[row] : walk.decide();
     const bool has_trial = kTraversal && decision.token == Decision::kPending;
     if (decides_rows) {
@@ -37,7 +37,6 @@ __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
     if (is_decided && has_trial) walk.trial() = workspace.trials[row];
     walk.advance(decision, !is_decided);
   }
-  if (!decides_rows) walk.finish();
 }
 
 }  // namespace

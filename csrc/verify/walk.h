@@ -1,7 +1,6 @@
 // One request's way down its tree, for all devices:
 //
-//   while (walk.goes_on()) walk.advance(walk.decide());
-//   walk.finish();
+//   for (walk.start(); walk.goes_on();) walk.advance(walk.decide());
 //
 // A traversal also needs the back end's remember(depth, trial) and recall(depth), to come back up.
 #pragma once
@@ -14,19 +13,22 @@ namespace specops {
 template <class Rows, bool kTraversal>
 class Walk {
  public:
-  SPECOPS_RULE Walk(const Verify& args, Rows& rows, int64_t request) : args_(args), rows_(rows), tree_(args, request) {
-    status_ = !tree_.valid ? kMalformed : tree_.count > 0 && limit() <= 0 ? kAtLimit : kGoOn;
-    node_ = status_ == kGoOn && tree_.count > 0 ? 0 : -1;
+  SPECOPS_RULE Walk(const Verify& args, Rows& rows, int64_t request) : args_(args), rows_(rows), tree_(args, request) {}
+
+  SPECOPS_RULE void start() {
+    if (!tree_.valid) return finish(0, kMalformed);
+    if (tree_.count == 0) return finish(0, kGoOn);
+    if (limit() <= 0) finish(0, kAtLimit);
   }
 
   SPECOPS_RULE bool goes_on() const { return node_ >= 0; }
   SPECOPS_RULE int64_t row() const { return tree_.begin + node_; }
   SPECOPS_RULE Trial& trial() { return trial_; }
 
-  // To decide one node out of turn.
+  // In place of `start`, to decide one node out of turn.
   SPECOPS_RULE void jump_to(int64_t row) {
     depth_ = tree_.depth_of(row);
-    node_ = goes_on() && depth_ >= 0 ? int(row - tree_.begin) : -1;
+    node_ = depth_ >= 0 && limit() > 0 ? int(row - tree_.begin) : -1;
   }
 
   // Depends on the node alone, not on the way there, so nodes can be decided in any order.
@@ -52,15 +54,7 @@ class Walk {
     if constexpr (kTraversal) {
       if (tree_.drawn) return traverse(decision, is_open);
     }
-    node_ = emit(node_, decision.token) ? decision.child : -1;
-    ++depth_;
-  }
-
-  SPECOPS_RULE void finish() const {
-    if (!rows_.writes()) return;
-    for (int k = length_; k < args_.max_len; ++k) write(k, -1, -1);
-    args_.out_lengths[tree_.request] = length_;
-    args_.out_status[tree_.request] = status_;
+    if (emit(depth_, node_, decision.token, decision.child < 0)) node_ = decision.child, ++depth_;
   }
 
  private:
@@ -103,26 +97,32 @@ class Walk {
       node_ = decision.child;
       return;
     }
-    for (int depth = 0; depth <= depth_; ++depth) {
+    for (int depth = 0; goes_on(); ++depth) {
       const bool is_last = depth == depth_;
       const int token = is_last ? decision.token : int(tree_.token(rows_.recall(depth).child));
-      if (!emit(is_last ? node_ : rows_.recall(depth).node, token)) break;
+      emit(depth, is_last ? node_ : rows_.recall(depth).node, token, is_last);
     }
-    node_ = -1;
   }
 
-  // Says whether the run may go on.
-  SPECOPS_RULE bool emit(int node, int token) {
-    if (token == Decision::kUnusable) {
-      status_ = kUnusableRow;
-      return false;
-    }
-    if (rows_.writes()) write(length_, node, token);
-    if (++length_ >= limit()) status_ = kAtLimit;
+  // Says whether the run goes on.
+  SPECOPS_RULE bool emit(int k, int node, int token, bool is_last) {
     const Sampler& sampler = args_.sampler;
     const auto stops = [&](int i) { return sampler.stop_tokens(tree_.slot, i) == token; };
-    if (Rows::first_where(0, sampler.stop_count, stops) < sampler.stop_count) status_ = kStopped;
-    return status_ == kGoOn && length_ < args_.max_len;
+    const Status status = token == Decision::kUnusable                                           ? kUnusableRow
+                          : Rows::first_where(0, sampler.stop_count, stops) < sampler.stop_count ? kStopped
+                          : k + 1 >= limit()                                                     ? kAtLimit
+                                                                                                 : kGoOn;
+    if (rows_.writes()) write(k, node, token);
+    if (status != kGoOn || is_last || k + 1 == args_.max_len) finish(k + (status != kUnusableRow), status);
+    return goes_on();
+  }
+
+  SPECOPS_RULE void finish(int length, Status status) {
+    node_ = -1;
+    if (!rows_.writes()) return;
+    for (int k = length; k < args_.max_len; ++k) write(k, -1, -1);
+    args_.out_lengths[tree_.request] = length;
+    args_.out_status[tree_.request] = status;
   }
 
   SPECOPS_RULE void write(int k, int node, int token) const {
@@ -135,8 +135,7 @@ class Walk {
   const RequestTree<Rows> tree_;
   Trial trial_{};
   float share_ = 1;  // a traversal's, on reaching the node
-  int node_, depth_ = 0, length_ = 0;
-  Status status_;
+  int node_ = 0, depth_ = 0;
 };
 
 }  // namespace specops

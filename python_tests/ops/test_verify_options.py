@@ -178,7 +178,8 @@ def test_slots_address_controls_seeds_and_draft_rows(backend):
     slots, per_step = ints([5, 0, 3, 1]), dict(positions=ints([3, 1, 4, 1]), drawn="with_replacement")
     by_slot = dict(
         temperature=torch.rand(6) + 0.5, seeds=torch.arange(6), top_k=torch.arange(6), frequency_penalty=torch.rand(6),
-        stop_tokens=torch.arange(6)[:, None], output_counts=torch.randint(3, (6, 6)), draft_temperature=torch.rand(6) + 0.5,
+        stop_tokens=torch.arange(6)[:, None], output_counts=torch.randint(3, (6, 6)),
+        draft_temperature=torch.rand(6) + 0.5,
     )  # fmt: skip
     cache = torch.full((6, 2, 6), NAN).index_copy(0, slots.long(), drafts.view(4, 5, 6)[:, :2])
     gathered = {name: value[slots] for name, value in by_slot.items()}

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from specops.decoding.cache import PagedCache
 from specops.decoding.drafter import Draft, Drafter
 from specops.decoding.request import Request, sampling_controls
 from specops.decoding.runner import Runner
-from specops.ops.verify import verify
+from specops.ops.sampling import draw_children
 
 MAX_DEPTH = 6
 LEAST_CONFIDENCE = 0.4  # a chain ends once the small model gives it less than this
@@ -68,10 +66,6 @@ class ModelDrafter(Drafter):
         logits = self.runner.read(self.cache, unread)[:, : self.target_vocabulary]
         # Drawn with the very noise that the target will use, so the two agree far more often than by chance.
         controls = sampling_controls(requests, logits.device)
-        if controls:
-            controls["positions"] += depth
-        rows = torch.arange(len(requests) + 1, device=logits.device)
-        roots = torch.full_like(rows[1:], -1)
-        tokens = verify(logits, roots, roots, rows, 1, **controls)[0]
-        probabilities = logits.float().softmax(-1).gather(1, tokens.clamp(min=0))
-        return list(zip(tokens.flatten().tolist(), probabilities.flatten().tolist(), strict=True))
+        depths = self.runner.tensor([depth] * len(requests))
+        tokens, logprobs, _ = draw_children(logits, 1, depths=depths, **controls)
+        return list(zip(tokens.flatten().tolist(), logprobs.exp().flatten().tolist(), strict=True))

@@ -56,7 +56,7 @@ class Request:
 
 
 def sampling_controls(requests: Sequence[Request], device: torch.device) -> dict[str, Any]:
-    """`verify`'s sampling arguments, for trees rooted at the requests' last tokens."""
+    """The sampling arguments that `verify` and `draw_children` share, for trees rooted at the requests' last tokens."""
     if not any(request.sampling.temperature for request in requests):
         return {}
 
