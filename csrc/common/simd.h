@@ -126,6 +126,15 @@ SPECOPS_FORCE_INLINE uint32_t nan_bits(Floats a, Floats b) {
 #endif
 }
 
+// lane_bits(values >= least), without a round trip through a vector.
+SPECOPS_FORCE_INLINE uint32_t bits_at_least(Floats values, float least) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(values, splat(least), _CMP_GE_OQ);
+#else
+  return lane_bits(values >= least);
+#endif
+}
+
 // A quad is four neighbouring lanes. gather_quads fills quad q from `from(q)`. transpose_quads transposes each 4 x 4
 // block that four vectors hold in one quad.
 using Quad = float __attribute__((vector_size(16)));

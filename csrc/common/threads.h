@@ -44,32 +44,34 @@ void for_each_task(int64_t count, bool worth_threads, Body body) {
 // Moving fewer bytes than this is over before a second thread has started.
 constexpr int64_t kBytesWorthThreads = 1 << 17;
 
-// Uninitialised floats that start on a cache line.
-class Scratch {
- public:
-  explicit Scratch(int64_t count) : data_(static_cast<float*>(::operator new(count * sizeof(float), kAlignment))) {}
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { ::operator delete(data_, kAlignment); }
-  operator float*() const { return data_; }
-
- private:
-  static constexpr std::align_val_t kAlignment{64};
-  float* data_;
-};
-
-// Uninitialised memory that is allocated only if it is asked for. Growing loses its contents.
+// Uninitialised memory that starts on a cache line, and is allocated only if it is asked for.
 template <class T>
 class Buffer {
  public:
+  // Growing loses the contents.
   T* reserve(int64_t count) {
-    if (count > capacity_) data_.reset(new T[capacity_ = count]);
+    if (count > capacity_) data_.reset(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))), capacity_ = count;
     return data_.get();
   }
 
  private:
-  std::unique_ptr<T[]> data_;
-  int64_t capacity_ = 0;
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+  };
+
+  std::unique_ptr<T, Free> data_;
+  int64_t capacity_ = -1;
+};
+
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : data_(buffer_.reserve(count)) {}
+  operator float*() const { return data_; }
+
+ private:
+  Buffer<float> buffer_;
+  float* data_;
 };
 
 }  // namespace specops

@@ -7,14 +7,14 @@
 
 #include "common/convert.h"
 #include "common/threads.h"
-#include "sampling/sampler.h"
+#include "sampling/law.h"
 
 namespace specops::SPECOPS_ISA {
 
-constexpr int kPiece = 512;
+constexpr int kPiece = 1024;
 constexpr int kStride = 4 * kLanes;  // values between two branches of a scan; rows are padded to it with -inf
 // Partial results are joined chunk by chunk in order, so threads cannot change a sum.
-constexpr int kChunk = 16 * kPiece;
+constexpr int kChunk = 8 * kPiece;
 
 // kStride values, in registers.
 struct Group {
@@ -88,29 +88,31 @@ class CpuRow {
     return values;
   }
 
-  // Finds each lane's largest value in each piece, so that later passes can skip pieces. False if there is a NaN.
-  bool find_tops() {
-    float* tops = tops_buffer_.reserve(top_count());
+  // The largest value and the piece that first has it, or kSawNan. It can also note each lane's top in each piece, so
+  // that later passes can skip pieces.
+  Ranked find_top(bool notes_tops) {
+    float* tops = notes_tops ? tops_buffer_.reserve(top_count()) : nullptr;
     tops_ = tops;
-    return !reduce(0u, std::bit_or<uint32_t>(), [&, tops](int first, uint32_t& any_nans) {
+    return reduce(Ranked(0), greater<Ranked>, [&, tops](int first, Ranked& best) {
       Floats top = splat(-INFINITY);
       uint32_t nans = 0;
       scan(first, [&](int, const Group& values) SPECOPS_INLINE_LAMBDA {
         top = vmax(top, values.top());
         nans |= nan_bits(values.at[0], values.at[1]) | nan_bits(values.at[2], values.at[3]);
       });
-      store(tops + first / kPiece * kLanes, top);
-      any_nans |= nans;
+      if (tops) store(tops + first / kPiece * kLanes, top);
+      if (nans) best = kSawNan;
+      if (lane_bits(top > score_of(best))) best = ranked(lane_max(top), first);
     });
   }
 
   const float* tops() const { return tops_; }  // none once the row has changed
   int top_count() const { return int(ceil_div(count_, kPiece)) * kLanes; }
   bool may_reach(int first, float least) const {
-    return !tops_ || lane_bits(load(tops_ + first / kPiece * kLanes) >= least);
+    return !tops_ || bits_at_least(load(tops_ + first / kPiece * kLanes), least);
   }
 
-  // Keeps the values that pass, in order. None under `least` may, which is above -inf.
+  // Keeps the values whose bit `test` sets, in order. None under `least` may have one, and that is above -inf.
   template <class Test>
   void keep(float least, Test test) {
     float* values = values_.reserve(padded_count());
@@ -121,7 +123,7 @@ class CpuRow {
       if (!may_reach(first, least)) continue;
       scan(first, [&](int i, const Group& group) SPECOPS_INLINE_LAMBDA {
         uint32_t bits[4];
-        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) bits[j] = lane_bits(test(group.at[j]));
+        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) bits[j] = test(group.at[j]);
         if (!(bits[0] | bits[1] | bits[2] | bits[3])) return;
         SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
           const int at = i + j * kLanes;
@@ -138,7 +140,7 @@ class CpuRow {
 
   void narrow(float floor) {
     if (!(floor > floor_)) return;
-    keep(floor, [floor](Floats values) SPECOPS_INLINE_LAMBDA { return values >= floor; });
+    keep(floor, [floor](Floats values) SPECOPS_INLINE_LAMBDA { return bits_at_least(values, floor); });
     floor_ = floor;
   }
 
@@ -157,7 +159,7 @@ class CpuRow {
       constexpr int kBytes = float_bytes(tag());
       if constexpr (tag() != Dtype::float8) {
         for (int i = 0; i < padded; i += kStride) {
-          prefetch(from, (i + 2 * kPiece) * kBytes, kStride * kBytes);
+          prefetch(from, (i + kPiece) * kBytes, kStride * kBytes);
           Group group;
           SPECOPS_UNROLL for (int j = 0; j < 4; ++j) group.at[j] = load_floats<tag()>(from, i + j * kLanes);
           visit(first + i, group);

@@ -17,8 +17,9 @@ SPECOPS_FORCE_INLINE Floats weights(const Law& law, Floats logits) {
 
 class CpuTarget {
  public:
-  CpuTarget(const Sampler& sampler, bool threaded, TokenMap token_of = {})
-      : row_(threaded), sampler_(sampler), token_of_(token_of), edits_(sampler), edge_(threaded) {}
+  // `only_samples` says that no row will be ranked, and that few will need the floor of their top-p.
+  CpuTarget(const Sampler& sampler, bool threaded, TokenMap token_of = {}, bool only_samples = false)
+      : row_(threaded), sampler_(sampler), only_samples_(only_samples), token_of_(token_of), edits_(sampler), edge_(threaded) {}
 
   static bool writes() { return true; }
   float logit(int column) const { return row_.at(column); }
@@ -28,18 +29,17 @@ class CpuTarget {
 
   void open(const Place& place) {
     row_.view(sampler_.logits(place.row), sampler_.logits.type, sampler_.columns);
+    will_select_ = !only_samples_ || (sampler_.top_k && sampler_.top_k(place.slot) > 1);
     const TokenBits allowed = bits_at(sampler_.allowed, place.row);
     edits_.prepare(place) ? edits_.apply(place, row_.edit(allowed)) : token_of_.forbid(row_, allowed);
   }
 
   Ranked peak() {
-    if (!row_.find_tops()) return kSawNan;
-    Floats tops = splat(-INFINITY);
-    for (int i = 0; i < row_.top_count(); i += kLanes) tops = vmax(tops, load(row_.tops() + i));
-    const float top = lane_max(tops);
-    int first = 0, column = row_.count();
-    while (!row_.may_reach(first, top)) first += kPiece;
-    row_.scan(first, [&](int i, const Group& logits) SPECOPS_INLINE_LAMBDA {
+    const Ranked piece = row_.find_top(will_select_);
+    if (piece == kSawNan || piece == 0) return piece;
+    const float top = score_of(piece);
+    int column = row_.count();
+    row_.scan(column_of(piece), [&](int i, const Group& logits) SPECOPS_INLINE_LAMBDA {
       SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
         const uint32_t bits = lane_bits(logits.at[j] == top);
         if (bits) column = lesser(column, i + j * kLanes + __builtin_ctz(bits));
@@ -94,9 +94,11 @@ class CpuTarget {
   Ranked draw(const Law& law, uint64_t key) const {
     const Ranked start = ranked(law.perturbed(law.top, token(law.best), key), law.best);
     return row_.reduce(start, greater<Ranked>, [&](int first, Ranked& best) {
-      Hopeful hopeful[kPiece];
-      const int count = find_hopeful(first, law, key, score_of(best), hopeful);
-      for (int i = 0; i < count; ++i) best = greater(best, perturbed(law, hopeful[i].index, key));
+      Hopeful hopeful;
+      find_hopeful(first, law, key, score_of(best), hopeful);
+      for (int i = 0; i < hopeful.count; ++i) {
+        if (hopeful.bounds[i] >= score_of(best)) best = greater(best, perturbed(law, hopeful.indices[i], key));
+      }
     });
   }
 
@@ -106,11 +108,11 @@ class CpuTarget {
     const float least = noisy ? law.floor : under_kth_largest(law, count);
     for (int first = 0; first < row_.count(); first += kPiece) {
       if (!row_.may_reach(first, least)) continue;
-      Hopeful hopeful[kPiece];
-      const int found = noisy ? find_hopeful(first, law, key, to_beat(), hopeful)
-                              : find_at_least(first, fmaxf(least, to_beat()), hopeful);
-      for (int i = 0; i < found; ++i) {
-        const auto [index, bound] = hopeful[i];
+      Hopeful hopeful;
+      noisy ? find_hopeful(first, law, key, to_beat(), hopeful) : find_at_least(first, greater(least, to_beat()), hopeful);
+      for (int i = 0; i < hopeful.count; ++i) {
+        const int index = hopeful.indices[i];
+        const float bound = hopeful.bounds[i];
         if (bound < to_beat()) continue;
         const Ranked next = noisy ? perturbed(law, index, key) : ranked(bound, row_.column(index));
         if (listed == count && next < best_[count - 1]) continue;
@@ -134,11 +136,17 @@ class CpuTarget {
   CpuRow row_;
 
  private:
-  // A token that might win, and a score that it cannot pass. They are only listed: a call inside a scan's loop would
-  // cost it its registers.
+  // The tokens of a piece that might win, each with a score that it cannot pass. They are only listed: a call inside a
+  // scan's loop would cost it its registers.
   struct Hopeful {
-    int index;
-    float bound;
+    int count = 0, indices[kPiece];
+    float bounds[kPiece];
+
+    SPECOPS_FORCE_INLINE void add(int index, Floats scores, uint32_t bits) {
+      store_chosen(indices + count, lane_indices() + uint32_t(index), bits);
+      store_chosen(bounds + count, scores, bits);
+      count += __builtin_popcount(bits);
+    }
   };
 
   // The value in `edge_` at which `above(pivot)`, summed from the top down, reaches `wanted`.
@@ -154,7 +162,7 @@ class CpuTarget {
       edge_.keep(low, [&, low, pivot, is_over](Floats values) SPECOPS_INLINE_LAMBDA {
         const Ints inside = is_over ? values > pivot : (values >= low) & (values <= pivot);
         lows = inside ? vmin(lows, values) : lows, highs = inside ? vmax(highs, values) : highs;
-        return inside;
+        return lane_bits(inside);
       });
       if (!edge_.count()) break;
       low = -lane_max(-lows), high = lane_max(highs);
@@ -184,45 +192,44 @@ class CpuTarget {
     return ranked(law.perturbed(row_.value(index), token(row_.column(index)), key), row_.column(index));
   }
 
-  int find_at_least(int first, float least, Hopeful* hopeful) const {
-    int count = 0;
+  void find_at_least(int first, float least, Hopeful& hopeful) const {
     row_.scan(first, [&](int i, const Group& logits) SPECOPS_INLINE_LAMBDA {
-      if (!lane_bits(logits.top() >= least)) return;
+      if (!bits_at_least(logits.top(), least)) return;
       SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
-        for_each_bit(lane_bits(logits.at[j] >= least),
-                     [&](int lane) { hopeful[count++] = {i + j * kLanes + lane, logits.at[j][lane]}; });
+        hopeful.add(i + j * kLanes, logits.at[j], bits_at_least(logits.at[j], least));
       }
     });
-    return count;
   }
 
-  SPECOPS_FORCE_INLINE int find_hopeful(int first, const Law law, uint64_t key, float to_beat, Hopeful* hopeful) const {
+  SPECOPS_FORCE_INLINE void find_hopeful(int first, const Law law, uint64_t key, float to_beat, Hopeful& hopeful) const {
     // Below this logit, no noise is large enough to win.
-    const float floor = fmaxf(law.floor, fminf(law.top, law.top + (to_beat - kMaxGumbel - 1) / law.scale));
-    int count = 0;
+    const float floor = greater(law.floor, lesser(law.top, law.top + (to_beat - kMaxGumbel - 1) / law.scale));
+    if (!row_.may_reach(first, floor)) return;
     const auto search = [&](auto tokens_at) SPECOPS_INLINE_LAMBDA {
+      Words indices = lane_indices() + uint32_t(first - kStride);
       row_.scan(first, [&](int i, const Group& logits) SPECOPS_INLINE_LAMBDA {
-        if (!lane_bits(logits.top() >= floor)) return;
+        indices += kStride;
+        if (!bits_at_least(logits.top(), floor)) return;
         Group bounds;
         SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
-          const Floats pattern = to_floats(Ints(to_floats(Ints(token_bits(key, tokens_at(i, j)) >> 1))));
+          const Words tokens = tokens_at(i + j * kLanes, indices + uint32_t(j * kLanes));
+          const Floats pattern = to_floats(Ints(to_floats(Ints(token_bits(key, tokens) >> 1))));
           bounds.at[j] = log_weights(law, logits.at[j], law.scale) + gumbel_bound(pattern);
         }
-        if (__builtin_expect(!lane_bits(bounds.top() >= to_beat), 1)) return;
+        if (__builtin_expect(!bits_at_least(bounds.top(), to_beat), 1)) return;
         SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
-          for_each_bit(lane_bits((bounds.at[j] >= to_beat) & (logits.at[j] >= floor)),
-                       [&](int lane) { hopeful[count++] = {i + j * kLanes + lane, bounds.at[j][lane]}; });
+          const uint32_t bits = bits_at_least(bounds.at[j], to_beat) & bits_at_least(logits.at[j], floor);
+          hopeful.add(i + j * kLanes, bounds.at[j], bits);
         }
       });
     };
     if (!row_.is_list() && !token_of_.tokens) {
-      search([](int i, int j) SPECOPS_INLINE_LAMBDA { return lane_indices() + uint32_t(i) + uint32_t(j * kLanes); });
-      return count;
+      return search([](int, Words indices) SPECOPS_INLINE_LAMBDA { return indices; });
     }
-    int tokens[kPiece] = {};
-    for (int i = first; i < lesser(first + kPiece, row_.count()); ++i) tokens[i - first] = token(row_.column(i));
-    search([&](int i, int j) SPECOPS_INLINE_LAMBDA { return load<Words>(tokens + (i - first) + j * kLanes); });
-    return count;
+    int ids[kPiece];
+    const int count = lesser(kPiece, row_.count() - first);
+    for (int i = 0; i < round_up(count, kStride); ++i) ids[i] = i < count ? token(row_.column(first + i)) : 0;
+    search([&](int index, Words) SPECOPS_INLINE_LAMBDA { return load<Words>(ids + (index - first)); });
   }
 
   static Mass weigh(const CpuRow& row, const Law& law, float pivot) {
@@ -233,9 +240,10 @@ class CpuTarget {
   static Mass weigh(const CpuRow& row, const Law& law, float pivot, Weight weight_of) {
     const auto add = [](Mass a, Mass b) { return Mass{a.total + b.total, a.above + b.above}; };
     return row.reduce(Mass{0, 0}, add, [&, law, pivot, weight_of](int first, Mass& mass) {
+      if (!row.may_reach(first, law.floor)) return;
       Floats total[2] = {}, above[2] = {};
       row.scan(first, [&](int, const Group& logits) SPECOPS_INLINE_LAMBDA {
-        if (law.floor > -FLT_MAX && !lane_bits(logits.top() >= law.floor)) return;
+        if (law.floor > -FLT_MAX && !bits_at_least(logits.top(), law.floor)) return;
         SPECOPS_UNROLL for (int j = 0; j < 4; ++j) {
           const Floats weight = weight_of(logits.at[j]);
           total[j % 2] += weight;
@@ -247,6 +255,8 @@ class CpuTarget {
   }
 
   const Sampler& sampler_;
+  const bool only_samples_;
+  bool will_select_ = false;  // noting tops costs too much between threads to do it for nothing
   const TokenMap token_of_;
   CpuEdits edits_;
   CpuRow edge_;

@@ -11,7 +11,7 @@ class CpuRows : public CpuTarget {
   static constexpr bool kHasExtras = true;
 
   CpuRows(const Verify& args, bool threaded, TokenMap draft_tokens)
-      : CpuTarget(args.sampler, threaded), draft_(args, threaded, draft_tokens) {}
+      : CpuTarget(args.sampler, threaded, {}, args.drawn == Drawn::fixed), draft_(args, threaded, draft_tokens) {}
 
   template <class Test>
   static int first_where(int from, int end, Test test) {
