@@ -144,6 +144,19 @@ class CpuRow {
     floor_ = floor;
   }
 
+  // For a list.
+  void save(float* values, int* columns) const {
+    memcpy(values, data_, count_ * sizeof(float));
+    std::copy_n(columns_, count_, columns);
+  }
+
+  void restore(const float* values, const int* columns, int count) {
+    view(values_.reserve(count + kStride), Dtype::float32, count);
+    columns_ = kept_columns_.reserve(count + kStride);
+    std::copy_n(values, count, values_.reserve(count));
+    std::copy_n(columns, count, kept_columns_.reserve(count));
+  }
+
   // Calls `visit(index, group)` over the piece that starts at `first`.
   template <class Visit>
   SPECOPS_FORCE_INLINE void scan(int first, Visit visit) const {

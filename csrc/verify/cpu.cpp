@@ -11,7 +11,7 @@ class CpuRows : public CpuTarget {
   static constexpr bool kHasExtras = true;
 
   CpuRows(const Verify& args, bool threaded, TokenMap draft_tokens)
-      : CpuTarget(args.sampler, threaded, {}, args.drawn == Drawn::fixed), draft_(args, threaded, draft_tokens) {}
+      : CpuTarget(args.sampler, threaded, {}, args.drawn == Drawn::fixed), vocabulary_(args.sampler.vocabulary), draft_(args, threaded, draft_tokens) {}
 
   template <class Test>
   static int first_where(int from, int end, Test test) {
@@ -25,10 +25,21 @@ class CpuRows : public CpuTarget {
     rejected_.push_back(token);
   }
 
-  const Trial& recall(int depth) const { return trail_[depth]; }
+  const Trial& recall(int depth) const { return trail_[depth].trial; }
+
+  // A row that the filters have cut down is kept too, while all that is kept is smaller than one whole row.
   void remember(int depth, const Trial& trial) {
     trail_.resize(depth);
-    trail_.push_back(trial);
+    const int first = depth ? trail_.back().end : 0;
+    const bool keeps = row_.is_list() && first + row_.count() <= vocabulary_;
+    if (keeps) row_.save(kept_values_.reserve(vocabulary_) + first, kept_columns_.reserve(vocabulary_) + first);
+    trail_.push_back({trial, first, keeps ? first + row_.count() : first});
+  }
+
+  void reopen(int depth, const Place& place, const Law& law) {
+    const auto [trial, first, end] = trail_[depth];
+    if (first == end) return open(place), narrow(law);
+    row_.restore(kept_values_.reserve(vocabulary_) + first, kept_columns_.reserve(vocabulary_) + first, end - first);
   }
 
   void open_draft(int64_t slot, int64_t row) {
@@ -64,6 +75,11 @@ class CpuRows : public CpuTarget {
   }
 
  private:
+  struct Level {
+    Trial trial;
+    int first, end;  // of its row, among those kept
+  };
+
   struct ResidualWeights {
     Residual left;
     const float* drafts;  // negative for a rejected token
@@ -85,9 +101,12 @@ class CpuRows : public CpuTarget {
     return {left, aligned_};
   }
 
+  const int vocabulary_;
   CpuDraft draft_;
   std::vector<int> rejected_;
-  std::vector<Trial> trail_;
+  std::vector<Level> trail_;
+  Buffer<float> kept_values_;
+  Buffer<int> kept_columns_;
   float* aligned_ = nullptr;  // the draft's weights, in the order of the target's row
   int marked_ = 0;            // how many rejected tokens they show
   Buffer<float> aligned_buffer_;

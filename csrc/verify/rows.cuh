@@ -54,6 +54,7 @@ class GpuRows : public GpuTarget<kExtras ? Extra::edits : Extra::none, DraftShar
   }
 
   __device__ const Trial& recall(int depth) const { return trail_[depth]; }
+  __device__ __forceinline__ void reopen(int, const Place& place, const Law&) { this->open(place); }
   __device__ __forceinline__ void remember(int depth, const Trial& trial) {
     if (threadIdx.x == 0) trail_[depth] = trial;
     __syncthreads();

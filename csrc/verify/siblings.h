@@ -41,9 +41,8 @@ class Siblings {
   }
 
   // Other rows have been open since the trial began.
-  SPECOPS_RULE void resume() {
-    rows_.open(tree_.place(trial_.node, trial_.bans_stops));
-    rows_.narrow(trial_.left.law);
+  SPECOPS_RULE void resume(int depth) {
+    rows_.reopen(depth, tree_.place(trial_.node, trial_.bans_stops), trial_.left.law);
     open_draft(trial_.node);
     for (int listed = 0, child = trial_.node; listed < trial_.left.rejected; ++listed) {
       child = tree_.next_child(trial_.node, child);

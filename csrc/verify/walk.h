@@ -2,7 +2,7 @@
 //
 //   for (walk.start(); walk.goes_on();) walk.advance(walk.decide());
 //
-// A traversal also needs the back end's remember(depth, trial) and recall(depth), to come back up.
+// A traversal also needs the back end's remember(depth, trial), recall(depth) and reopen(depth, place, law), to come back up.
 #pragma once
 
 #include "sampling/filters.h"
@@ -90,7 +90,7 @@ class Walk {
       // The root's share is 1, so it never fails.
       if (decision.token == Decision::kFailed) trial_ = rows_.recall(--depth_), node_ = trial_.node, is_open = false;
       Siblings<Rows> siblings(tree_, rows_, trial_);
-      if (!is_open) siblings.resume();
+      if (!is_open) siblings.resume(depth_);
       decision = siblings.descend(share_, [&](int child) { return has_children(child, depth_ + 1); });
       if (decision.child < 0) continue;
       rows_.remember(depth_++, trial_);
