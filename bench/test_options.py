@@ -49,23 +49,24 @@ def option_groups(device):
 
 
 ALL = ["top-k", "top-p", "min-p", "grammar", "edits"]
-# Option groups, rule (None: fixed children), whether the draft vocabulary is reduced, whether logprobs follow.
+# Option groups, rule (None: fixed children), whether the draft vocabulary is reduced, which logprobs follow.
 CASES = {
-    "filters": (["top-k", "top-p", "min-p"], None, False, False),
-    "penalties, bias, minimum length": (["edits"], None, False, False),
-    "grammar": (["grammar"], None, False, False),
-    "token rule": ([], "token", False, False),
-    "traversal": ([], "traversal", False, False),
-    "kseq": ([], "kseq", False, False),
-    "all, token rule": (ALL, "token", True, False),
-    "all, traversal": (ALL, "traversal", True, False),
-    "all, kseq": (ALL, "kseq", True, False),
-    "all, traversal, then 5 logprobs": (ALL, "traversal", True, True),
-    "all but top-k and min-p, traversal": (["top-p", "grammar", "edits"], "traversal", True, False),
+    "filters": (["top-k", "top-p", "min-p"], None, False, None),
+    "penalties, bias, minimum length": (["edits"], None, False, None),
+    "grammar": (["grammar"], None, False, None),
+    "token rule": ([], "token", False, None),
+    "traversal": ([], "traversal", False, None),
+    "kseq": ([], "kseq", False, None),
+    "all, token rule": (ALL, "token", True, None),
+    "all, traversal": (ALL, "traversal", True, None),
+    "all, kseq": (ALL, "kseq", True, None),
+    "all, traversal, then raw logprobs": (ALL, "traversal", True, "raw"),
+    "all, traversal, then filtered logprobs": (ALL, "traversal", True, "filtered"),
+    "all but top-k and min-p, traversal": (["top-p", "grammar", "edits"], "traversal", True, None),
 }
 
 
-def step(device, groups=(), rule=None, reduced=False, logprobs=False):
+def step(device, groups=(), rule=None, reduced=False, logprobs=None):
     """A call that gives verify's results."""
     logits, draft_logits = rows(device)
     ids, nodes = torch.arange(REQUESTS, device=device), torch.arange(len(logits), device=device) % len(PARENTS)
@@ -97,7 +98,7 @@ def step(device, groups=(), rule=None, reduced=False, logprobs=False):
             logits, tokens, parents, cu_nodes, 5, seeds=seeds, positions=ids, **options, **drafts if rule else {}
         )
         if logprobs:
-            specops.token_logprobs(logits, cu_nodes, *results[:3], 5, **options)
+            specops.token_logprobs(logits, cu_nodes, *results[:3], 5, **options if logprobs == "filtered" else {})
         return results
 
     return call

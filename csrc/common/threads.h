@@ -50,7 +50,8 @@ class Buffer {
  public:
   // Growing loses the contents.
   T* reserve(int64_t count) {
-    if (count > capacity_) data_.reset(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))), capacity_ = count;
+    if (count > capacity_)
+      data_.reset(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))), capacity_ = count;
     return data_.get();
   }
 

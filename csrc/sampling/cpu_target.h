@@ -19,7 +19,12 @@ class CpuTarget {
  public:
   // `only_samples` says that no row will be ranked, and that few will need the floor of their top-p.
   CpuTarget(const Sampler& sampler, bool threaded, TokenMap token_of = {}, bool only_samples = false)
-      : row_(threaded), sampler_(sampler), only_samples_(only_samples), token_of_(token_of), edits_(sampler), edge_(threaded) {}
+      : row_(threaded),
+        sampler_(sampler),
+        only_samples_(only_samples),
+        token_of_(token_of),
+        edits_(sampler),
+        edge_(threaded) {}
 
   static bool writes() { return true; }
   float logit(int column) const { return row_.at(column); }
@@ -71,7 +76,13 @@ class CpuTarget {
     return find_edge(top_p * whole.total, least, law.top, [&](float pivot) { return weigh(edge_, law, pivot).above; });
   }
 
-  Mass mass(const Law& law, float pivot) const { return weigh(row_, law, pivot); }
+  Mass mass(const Law& law, float pivot) const {
+    // The commonest sum, of a whole row with a finite top, needs no comparison at all.
+    if (pivot < INFINITY || law.floor > -FLT_MAX) return weigh(row_, law, pivot);
+    return {row_.sum([top = law.top, scale = law.scale * kLog2E](int, Floats logits)
+                         SPECOPS_INLINE_LAMBDA { return vexp2((logits - top) * scale); }),
+            0};
+  }
 
   // Rough weights settle all but about 1 draw in 100, at half the cost. A float's pattern, read as a number, is within
   // 6.2% of linear in its logarithm.
@@ -109,7 +120,8 @@ class CpuTarget {
     for (int first = 0; first < row_.count(); first += kPiece) {
       if (!row_.may_reach(first, least)) continue;
       Hopeful hopeful;
-      noisy ? find_hopeful(first, law, key, to_beat(), hopeful) : find_at_least(first, greater(least, to_beat()), hopeful);
+      noisy ? find_hopeful(first, law, key, to_beat(), hopeful)
+            : find_at_least(first, greater(least, to_beat()), hopeful);
       for (int i = 0; i < hopeful.count; ++i) {
         const int index = hopeful.indices[i];
         const float bound = hopeful.bounds[i];
@@ -126,10 +138,18 @@ class CpuTarget {
 
   int count_above(Ranked own) const {
     const float logit = score_of(own);
-    return int(
-        row_.sum([logit, index = uint32_t(row_.find(column_of(own)))](int i, Floats logits) SPECOPS_INLINE_LAMBDA {
-          return (logits > logit) | ((logits == logit) & (lane_indices() + uint32_t(i) < index)) ? splat(1) : Floats{};
-        }));
+    const int index = row_.find(column_of(own));
+    return row_.reduce(0, std::plus<int>(), [&, logit, index](int first, int& total) {
+      if (!row_.may_reach(first, logit)) return;
+      // A tie counts only before the token itself, which matters in one piece alone.
+      const bool is_before = first + kPiece <= index;
+      Ints count{};
+      row_.scan(first, [&](int, const Group& logits) SPECOPS_INLINE_LAMBDA {
+        SPECOPS_UNROLL for (int j = 0; j < 4; ++j) count -= is_before ? logits.at[j] >= logit : logits.at[j] > logit;
+      });
+      for (int i = first; !is_before && i < index; ++i) total += row_.value(i) == logit;
+      total += int(lane_sum(to_floats(count)));
+    });
   }
 
  protected:
@@ -201,7 +221,8 @@ class CpuTarget {
     });
   }
 
-  SPECOPS_FORCE_INLINE void find_hopeful(int first, const Law law, uint64_t key, float to_beat, Hopeful& hopeful) const {
+  SPECOPS_FORCE_INLINE void find_hopeful(int first, const Law law, uint64_t key, float to_beat,
+                                         Hopeful& hopeful) const {
     // Below this logit, no noise is large enough to win.
     const float floor = greater(law.floor, lesser(law.top, law.top + (to_beat - kMaxGumbel - 1) / law.scale));
     if (!row_.may_reach(first, floor)) return;

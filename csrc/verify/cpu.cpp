@@ -11,7 +11,9 @@ class CpuRows : public CpuTarget {
   static constexpr bool kHasExtras = true;
 
   CpuRows(const Verify& args, bool threaded, TokenMap draft_tokens)
-      : CpuTarget(args.sampler, threaded, {}, args.drawn == Drawn::fixed), vocabulary_(args.sampler.vocabulary), draft_(args, threaded, draft_tokens) {}
+      : CpuTarget(args.sampler, threaded, {}, args.drawn == Drawn::fixed),
+        vocabulary_(args.sampler.vocabulary),
+        draft_(args, threaded, draft_tokens) {}
 
   template <class Test>
   static int first_where(int from, int end, Test test) {

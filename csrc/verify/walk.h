@@ -2,7 +2,8 @@
 //
 //   for (walk.start(); walk.goes_on();) walk.advance(walk.decide());
 //
-// A traversal also needs the back end's remember(depth, trial), recall(depth) and reopen(depth, place, law), to come back up.
+// A traversal also needs the back end's remember(depth, trial), recall(depth) and reopen(depth, place, law), to come
+// back up.
 #pragma once
 
 #include "sampling/filters.h"

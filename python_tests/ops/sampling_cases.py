@@ -92,8 +92,11 @@ def random_drafts(logits, counts, slot_of, slots, rng):
         tokens[:, 3:][torch.rand(tokens[:, 3:].shape) < 0.2] = rng.choice([-1, vocabulary, int(tokens[0, 0])])
         by_row["draft_tokens"] = tokens.int()
     elif mapped:
-        order = torch.randperm(vocabulary)
-        values, others["draft_columns"] = values[:, order][:, 1:], order.argsort().int() - 1
+        # The drafter lacks a token or half of them, and has columns that no token has.
+        kept = rng.choice([vocabulary, vocabulary // 2])
+        order = torch.cat([torch.randperm(kept), torch.arange(kept, vocabulary)])
+        columns = (order.argsort() - 1).masked_fill(order >= kept, -1)
+        values, others["draft_columns"] = values[:, order][:, 1:], columns.int()
     values[torch.rand(values.shape) < 0.02] = NAN
     by_row["draft_logits" if form == "logits" else "draft_probs"] = values.to(rng.choice(FLOATS))
     if rng.random() < 0.4:
