@@ -3,7 +3,7 @@
 
 #include "sampling/cpu_edits.h"
 #include "sampling/cpu_row.h"
-#include "sampling/law.h"
+#include "sampling/filters.h"
 
 namespace specops::SPECOPS_ISA {
 
@@ -17,7 +17,7 @@ SPECOPS_FORCE_INLINE Floats weights(const Law& law, Floats logits) {
 
 class CpuTarget {
  public:
-  // `only_samples` says that no row will be ranked, and that few will need the floor of their top-p.
+  // `only_samples` says that each row gets one draw and no more.
   CpuTarget(const Sampler& sampler, bool threaded, TokenMap token_of = {}, bool only_samples = false)
       : row_(threaded),
         sampler_(sampler),
@@ -34,7 +34,8 @@ class CpuTarget {
 
   void open(const Place& place) {
     row_.view(sampler_.logits(place.row), sampler_.logits.type, sampler_.columns);
-    will_select_ = !only_samples_ || (sampler_.top_k && sampler_.top_k(place.slot) > 1);
+    will_select_ = !only_samples_ || (sampler_.top_k && sampler_.top_k(place.slot) > 1) ||
+                   sampler_.top_p.get(place.slot, 1) < kLeastTopPByRetrying;
     const TokenBits allowed = bits_at(sampler_.allowed, place.row);
     edits_.prepare(place) ? edits_.apply(place, row_.edit(allowed)) : token_of_.forbid(row_, allowed);
   }

@@ -30,6 +30,9 @@ SPECOPS_RULE Ranked open_usable(Rows& rows, Place& place) {
   }
 }
 
+// A retry is expected ln(1 / top_p) times; below this, finding the floor is cheaper.
+constexpr float kLeastTopPByRetrying = 0.3f;
+
 struct Filtered {
   Law law;
   float top_p;        // below 1: `law` has yet to be cut by it,
@@ -39,8 +42,6 @@ struct Filtered {
 // With `one_draw`, top-p may be left to `sample`, which does without its floor.
 template <class Rows>
 SPECOPS_RULE Filtered apply_filters(const Sampler& sampler, Rows& rows, int64_t slot, Ranked peak, bool one_draw) {
-  // A retry is expected ln(1 / top_p) times; below this, finding the floor is cheaper.
-  constexpr float kLeastTopPByRetrying = 0.3f;
   Law law = unfiltered(peak, sampler.temperature.get(slot, 1));
   const int64_t top_k = sampler.top_k ? sampler.top_k(slot) : 0;
   const float min_p = sampler.min_p.get(slot, 0);

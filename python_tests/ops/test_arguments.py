@@ -134,8 +134,23 @@ RELEASED_SCHEMAS = [
     "verify(Tensor logits, Tensor tokens, Tensor parents, Tensor cu_nodes, SymInt max_len, *, Tensor? "
     "temperature=None, Tensor? seeds=None, Tensor? positions=None, Tensor? top_k=None, Tensor? top_p=None, Tensor? "
     'min_p=None, Tensor? allowed=None, Tensor? stop_tokens=None, Tensor? max_tokens=None, str drawn="fixed", str '
-    'rule="token", Tensor? draft_probs=None, Tensor? draft_rows=None, Tensor? draft_columns=None) -> (Tensor tokens, '
-    "Tensor path, Tensor lengths, Tensor status)",
+    'rule="token", Tensor? draft_probs=None, Tensor? draft_rows=None, Tensor? draft_columns=None, Tensor? '
+    "draft_tokens=None, Tensor? draft_logits=None, Tensor? draft_temperature=None, Tensor? draft_floors=None, Tensor?"
+    ' draft_allowed=None, Tensor? slots=None, str filter_order="transformers", Tensor? repetition_penalty=None, '
+    "Tensor? presence_penalty=None, Tensor? frequency_penalty=None, Tensor? output_counts=None, Tensor? "
+    "prompt_mask=None, Tensor? bias_tokens=None, Tensor? bias_values=None, Tensor? min_tokens=None) -> (Tensor "
+    "tokens, Tensor path, Tensor lengths, Tensor status)",
+    'draw_children(Tensor logits, SymInt k, *, str drawn="fixed", Tensor? temperature=None, Tensor? seeds=None, '
+    "Tensor? positions=None, Tensor? nodes=None, Tensor? depths=None, Tensor? top_k=None, Tensor? top_p=None, Tensor?"
+    ' min_p=None, Tensor? allowed=None, Tensor? token_ids=None, Tensor? slots=None, str filter_order="transformers") '
+    "-> (Tensor tokens, Tensor logprobs, Tensor floors)",
+    "token_logprobs(Tensor logits, Tensor cu_nodes, Tensor tokens, Tensor path, Tensor lengths, SymInt n=0, *, "
+    "Tensor? temperature=None, Tensor? top_k=None, Tensor? top_p=None, Tensor? min_p=None, Tensor? allowed=None, "
+    'Tensor? stop_tokens=None, Tensor? slots=None, str filter_order="transformers", Tensor? repetition_penalty=None, '
+    "Tensor? presence_penalty=None, Tensor? frequency_penalty=None, Tensor? output_counts=None, Tensor? "
+    "prompt_mask=None, Tensor? bias_tokens=None, Tensor? bias_values=None, Tensor? min_tokens=None) -> (Tensor "
+    "logprobs, Tensor ranks, Tensor top_tokens, Tensor top_logprobs)",
+    "gather_path(Tensor values, Tensor cu_nodes, Tensor path, Tensor lengths) -> Tensor",
     "linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
 ]
 

@@ -1,5 +1,7 @@
 """verify, token for token. Its laws are in test_verify_law.py."""
 
+import functools
+
 import pytest
 import torch
 
@@ -234,6 +236,41 @@ def test_random_batches_match_the_reference(backend, seed):
     vocabulary, requests = [(5, 6), (67, 6), (1500, 1), (4700, 2)][seed // 6 % 4]
     arguments, options = random_call(seed, vocabulary, requests, 5 if requests == 1 else 7)
     torch.testing.assert_close(backend.verify(*arguments, **options), reference.verify(*arguments, **options))
+
+
+@functools.cache
+def contested_trees(drawn, rule):
+    """Drafts that are often rejected, so that walks go deep into the rules, and the reference's results."""
+    torch.manual_seed(0)
+    count, parents = 300, [-1, 0, 0, 0, 1, 1, 2, 2, 4, 4, 6]
+    logits = torch.randn(count, len(parents), 12)
+    draft_probs = (logits + (0.5 if rule == "kseq" else 1) * torch.randn(logits.shape)).softmax(-1)
+    logits[:, 1:][torch.rand(count, len(parents) - 1) < 0.1] = NAN
+    children = torch.multinomial(draft_probs.flatten(0, 1), 3, drawn == "with_replacement").view(count, -1, 3)
+    tokens = children[:, parents, [node - parents.index(parent) for node, parent in enumerate(parents)]]
+    arguments = logits.flatten(0, 1), tokens.flatten(), ints(parents * count), bounds([len(parents)] * count), 4
+    options = dict(**sampling(count), drawn=drawn, rule=rule, draft_probs=draft_probs)
+    return arguments, options, reference.verify(*arguments, **options)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("drawn", "rule"), WAYS[1:])
+def test_each_rule_gives_the_references_tokens_through_many_rejections(backend, drawn, rule):
+    arguments, options, expected = contested_trees(drawn, rule)
+    torch.testing.assert_close(backend.verify(*arguments, **options), expected)
+
+
+def test_kseq_puts_back_the_sliver_that_a_rho_over_the_root_leaves(backend):
+    def first_tokens(ops, seeds):
+        count, p, q = len(seeds), floats([0.2, 0.3, 0.5]), floats([0.5, 0.3, 0.2])
+        tree = ints([0] * 3 * count), ints([-1, 0, 0] * count), bounds([3] * count), 2
+        options = sampling(count) | dict(seeds=seeds, drawn="with_replacement", draft_probs=q.expand(count, 1, 3))
+        return ops.verify(p.log().expand(3 * count, 3), *tree, **options, rule="kseq")[0]
+
+    # At the root itself, token 0 could never follow its own rejection.
+    seeds = (first_tokens(specops, torch.arange(10_000)) == torch.tensor([0, -1])).all(1).nonzero()[:, 0]
+    assert len(seeds) > 5
+    assert first_tokens(backend, seeds).tolist() == [[0, -1]] * len(seeds)
 
 
 @pytest.mark.large

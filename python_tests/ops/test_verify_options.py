@@ -115,6 +115,12 @@ def test_bias(backend, logits, values, token):
     assert run(backend, floats([logits]), [0], **bias)[0] == [token]
 
 
+def test_filters_see_differences_finer_than_the_logits_type(backend):
+    options = dict(bias_tokens=ints([[1, 2, 3]]), bias_values=floats([[1e-4, 3e-4, 2e-4]]), temperature=floats([1]))
+    for cut in (dict(top_k=ints([2])), dict(top_p=floats([0.4]))):
+        assert law_along(backend, torch.ones(1, 4).bfloat16(), [2], **options, **cut).bool().tolist() == [[0, 0, 1, 1]]
+
+
 def test_an_edit_does_not_hide_a_nan(backend):
     options = dict(bias_tokens=ints([[1]]), bias_values=floats([[-INF]]), stop_tokens=ints([[1]]), min_tokens=ints([1]))
     assert run(backend, floats([[0, NAN]]), [0], **options) == ([], [], -1)
