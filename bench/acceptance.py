@@ -48,7 +48,7 @@ class Model:
         mask, depth = specops.tree_mask(torch.tensor(parents * requests), torch.tensor(cu_nodes), nodes)
         step = self.runner.plan(self.cache, list(self.lengths), list(self.lengths.values()), cu_nodes, mask)
         positions = step.prefix_lens.repeat_interleave(nodes) + depth
-        return self.runner.logits(step, tokens.flatten(), positions).unflatten(0, tokens.shape)
+        return self.runner.run(step, tokens.flatten(), positions)[0].unflatten(0, tokens.shape)
 
 
 def draft(drafter, roots, drawn, controls):

@@ -44,13 +44,13 @@ def sanitized(tool, family, selection=""):
     return [*launcher, *on_cuda(family, "-m", "not large", "-k", selection)]
 
 
-CUDA_FAMILIES = ("tree", "gather", "kv_cache", "verify", "verify_options", "sampling")
+CUDA_FAMILIES = ("tree", "gather", "kv_cache", "verify", "verify_options", "sampling", "candidates")
 
 # A stage's commands run at the same time.
 STAGES = {
     "build": [],
     "suite": [
-        *(on_cuda(family) for family in (*CUDA_FAMILIES, "verify_law")),
+        *(on_cuda(family) for family in (*CUDA_FAMILIES, "verify_law", "lm_head")),
         *(
             on_cuda("attention", "-k", selection)
             for selection in ("random", "wide or real", "not (random or wide or real)")
@@ -63,10 +63,11 @@ STAGES = {
     "sanitizer": [
         *(sanitized("memcheck", family) for family in CUDA_FAMILIES),
         sanitized("memcheck", "attention", "not (random or wide)"),
+        sanitized("memcheck", "lm_head", "not random"),
         *(
             sanitized(tool, family, "random")
             for tool in ("racecheck", "synccheck")
-            for family in ("verify", "sampling")
+            for family in ("verify", "sampling", "candidates")
         ),
     ],
     "bench": [pytest("bench", "--device=cuda", "--benchmark-columns=min,median,iqr")],

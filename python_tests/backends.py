@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import itertools
 import platform
@@ -14,7 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import specops
 from specops import _library
 from specops.ops.attention import tree_attention_in_triton
+from specops.ops.lm_head import lm_head_topk_in_triton
 
+IN_TRITON = {"tree_attention": tree_attention_in_triton, "lm_head_topk": lm_head_topk_in_triton}
 SANITIZED = hasattr(_library.native, "shim_configure")
 ISAS = ["sse2", "avx2", "avx512"] if platform.machine() == "x86_64" else ["neon"]
 
@@ -22,20 +25,15 @@ ISAS = ["sse2", "avx2", "avx512"] if platform.machine() == "x86_64" else ["neon"
 def names_for(op, large, native):
     if SANITIZED:
         # Two chip sizes, so that the same case runs with and without teams of blocks.
-        shims = (
-            []
-            if op in ("tree_attention", "linear")
-            else ["shim", "shim-1sm"]
-            if op in ("verify", "sampling")
-            else ["shim"]
-        )
+        shims = ["shim", "shim-1sm"] if op in ("verify", "sampling", "candidates") else ["shim"]
+        shims *= op not in (*IN_TRITON, "linear")
         return [] if large else ISAS[-2:] + shims
     names = list(ISAS)
     if not large and not native:
         names.append("reference")
     if torch.cuda.is_available() and op != "linear":
         names.append("cuda")
-    elif op == "tree_attention" and not large:
+    elif op in IN_TRITON and not large:
         names.append("triton")
     return names
 
@@ -94,19 +92,19 @@ class Backend:
         function = getattr(specops.reference if self.name == "reference" else specops, op)
         if self.name == "cuda":
             return lambda *args, **kwargs: on_gpu(function, *args, **kwargs)
-        if self.name == "triton" and op == "tree_attention":
-            return self._interpret
+        if self.name == "triton" and op in IN_TRITON:
+            return functools.partial(self._interpret, IN_TRITON[op])
         if self.name.startswith("shim"):
             return lambda *args, **kwargs: self._shimmed(function, *args, **kwargs)
         return function
 
-    def unchecked_attention(self, *args, **kwargs):
+    def unchecked(self, op, *args, **kwargs):
         """As on a GPU, where values are not checked. The interpreter's CPU tensors would have theirs checked."""
         if self.name != "triton":
-            return self.tree_attention(*args, **kwargs)
-        from specops._triton.attention import launch
+            return getattr(self, op)(*args, **kwargs)
+        from specops._triton import attention, lm_head
 
-        return launch(*args, **kwargs)
+        return self._interpret((attention if op == "tree_attention" else lm_head).launch, *args, **kwargs)
 
     def _shimmed(self, function, *args, **kwargs):
         Shim().configure(multiprocessors=1 if self.name == "shim-1sm" else 6, seed=next(self.seeds))
@@ -116,11 +114,11 @@ class Backend:
             Shim().configure(enabled=False)
 
     @staticmethod
-    def _interpret(*args, **kwargs):
+    def _interpret(function, *args, **kwargs):
         import numpy
 
         with numpy.errstate(all="ignore"):
-            return tree_attention_in_triton(*args, **kwargs)
+            return function(*args, **kwargs)
 
 
 @contextlib.contextmanager

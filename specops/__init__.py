@@ -7,14 +7,17 @@ from specops import reference, testing
 from specops.gaussian import verify_gaussian
 from specops.grammar import grammar_mask
 from specops.ops.attention import tree_attention
+from specops.ops.candidates import tree_grow, tree_merge, tree_select
 from specops.ops.kv_cache import kv_append, kv_compact
 from specops.ops.linear import linear
+from specops.ops.lm_head import lm_head_topk
 from specops.ops.sampling import draw_children, token_logprobs
 from specops.ops.tree import gather_path, tree_mask
 from specops.ops.verify import verify
+from specops.vocab import load_vocab
 
 if TYPE_CHECKING:
-    from specops.decoding import Decoder, Draft, Drafter, Generation
+    from specops.decoding import Decoder, Draft, Drafter, Generation, ModelDrafter, measure_drafter, plan_tree
 
 __version__ = "0.1.0"
 
@@ -23,17 +26,25 @@ __all__ = [
     "Draft",
     "Drafter",
     "Generation",
+    "ModelDrafter",
     "draw_children",
     "gather_path",
     "grammar_mask",
     "kv_append",
     "kv_compact",
     "linear",
+    "lm_head_topk",
+    "load_vocab",
+    "measure_drafter",
+    "plan_tree",
     "reference",
     "testing",
     "token_logprobs",
     "tree_attention",
+    "tree_grow",
     "tree_mask",
+    "tree_merge",
+    "tree_select",
     "verify",
     "verify_gaussian",
 ]

@@ -1,8 +1,11 @@
 """Loads the op library, and reaches the few plain C functions in it."""
 
 import ctypes
+import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,6 +25,22 @@ native.specops_has_cuda.restype = ctypes.c_bool
 ops = torch.ops.specops
 
 MAX_POSITIONS = 2**30  # as in csrc/common/batch_checks.cpp
+MAX_VOCABULARY = 2**22  # as in csrc/sampling/sampler.h
+
+
+_cuda_kernels = torch.library.Library("specops", "IMPL", "CUDA")
+
+
+def use_triton(op: str, module: str) -> Callable[..., Any]:
+    """Registers an op's GPU kernel: the shared checks, then a launcher that is imported on first use."""
+    check = getattr(ops, f"_check_{op}").default
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        check(*args, **kwargs)
+        return importlib.import_module(f"specops._triton.{module}").launch(*args, **kwargs)
+
+    _cuda_kernels.impl(op, kernel)
+    return kernel
 
 
 def active_isa() -> str:

@@ -58,6 +58,10 @@ Indices ValueChecks::on_host(const Tensor& tensor) {
   return copy_ ? copies_.emplace_back(tensor.copy_to_host()).indices() : tensor.indices();
 }
 
+Scalars ValueChecks::floats_on_host(const Tensor& tensor) {
+  return copy_ ? copies_.emplace_back(tensor.copy_to_host()).scalars() : tensor.scalars();
+}
+
 Batch ValueChecks::batch(Batch batch, const Tensor& cu_nodes) {
   const Indices bounds = batch.cu_nodes = on_host(cu_nodes);
   if (bounds(0) != 0) refuse(op_, "cu_nodes must start at 0, got ", bounds(0));

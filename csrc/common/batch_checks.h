@@ -24,6 +24,7 @@ class ValueChecks {
   bool wanted() const { return wanted_; }
 
   Indices on_host(const Tensor& tensor);
+  Scalars floats_on_host(const Tensor& tensor);
   Batch batch(Batch batch, const Tensor& cu_nodes);                                             // also checks it
   Paths paths(Paths paths, const Tensor& cu_nodes, const Tensor& path, const Tensor& lengths);  // also checks them
   PageTable table(PageTable table, const Tensor& block_table, const Tensor& prefix_lens);

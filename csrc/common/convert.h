@@ -25,6 +25,8 @@ SPECOPS_FORCE_INLINE Floats load_floats(const char* row, int64_t index) {
     return Floats(widen(load<Halves>(from)) << 16);
   } else if constexpr (kType == Dtype::float16) {
     return decode_float16(load<Halves>(from));
+  } else if constexpr (kType == Dtype::int8) {
+    return to_floats(widen_signed(load<Bytes>(from)));
   } else {
     const Words code = widen(load<Bytes>(from));
     const Ints size = Ints(code & 0x7f);

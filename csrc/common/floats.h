@@ -15,12 +15,12 @@
 
 namespace specops {
 
-enum class Dtype : int32_t { float32, bfloat16, float16, float8, int32, int64, other };
+enum class Dtype : int32_t { float32, bfloat16, float16, float8, int32, int64, int8, other };
 
 constexpr float kFloat8Max = 448.0f;
 
 SPECOPS_INLINE constexpr int float_bytes(Dtype type) {
-  return type == Dtype::float32 ? 4 : type == Dtype::float8 ? 1 : 2;
+  return type == Dtype::float32 ? 4 : type == Dtype::float8 || type == Dtype::int8 ? 1 : 2;
 }
 
 template <class To, class From>

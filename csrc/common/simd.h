@@ -115,6 +115,16 @@ inline Halves encode_float16(Floats x) {
 }
 #endif
 
+SPECOPS_FORCE_INLINE Ints widen_signed(Bytes x) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepi8_epi32(__m128i(x)));
+#elif defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(int64_t(x))));
+#else
+  return Ints(widen(x) << 24) >> 24;
+#endif
+}
+
 // A bit for each lane in which either is NaN.
 SPECOPS_FORCE_INLINE uint32_t nan_bits(Floats a, Floats b) {
 #if defined(__AVX512F__)

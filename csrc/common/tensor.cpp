@@ -10,16 +10,16 @@ namespace specops {
 namespace {
 
 // In the order of Dtype.
-constexpr const char* kTypeNames[] = {"float32", "bfloat16", "float16", "float8_e4m3fn", "int32", "int64"};
+constexpr const char* kTypeNames[] = {"float32", "bfloat16", "float16", "float8_e4m3fn", "int32", "int64", "int8"};
 const int32_t kTorchTypes[] = {aoti_torch_dtype_float32(), aoti_torch_dtype_bfloat16(),
                                aoti_torch_dtype_float16(), aoti_torch_dtype_float8_e4m3fn(),
-                               aoti_torch_dtype_int32(),   aoti_torch_dtype_int64()};
+                               aoti_torch_dtype_int32(),   aoti_torch_dtype_int64(),
+                               aoti_torch_dtype_int8()};
 
 std::string type_name(Dtype type, int32_t torch_type) {
   if (type != Dtype::other) return kTypeNames[int(type)];
   if (torch_type == aoti_torch_dtype_float64()) return "float64";
   if (torch_type == aoti_torch_dtype_int16()) return "int16";
-  if (torch_type == aoti_torch_dtype_int8()) return "int8";
   if (torch_type == aoti_torch_dtype_uint8()) return "uint8";
   if (torch_type == aoti_torch_dtype_bool()) return "bool";
   return torch::headeronly::toString(torch::headeronly::ScalarType(torch_type));

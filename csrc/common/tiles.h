@@ -123,6 +123,20 @@ SPECOPS_FORCE_INLINE void dot_step(const float* x, const char* const (&stored)[k
   }
 }
 
+// The last step, from `k` to `depth`, which must not read past the stored rows.
+template <Dtype kType, int kRows, int kColumns>
+SPECOPS_FORCE_INLINE void dot_tail(const float* x, const char* (&stored)[kColumns], int64_t k, int64_t depth,
+                                   Floats (&sums)[kRows][kColumns]) {
+  constexpr int kBytes = float_bytes(kType);
+  char tails[kColumns][kDotStep * kBytes] = {};
+  const char* padded[kColumns];
+  SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
+    for (int64_t at = 0; at < (depth - k) * kBytes; ++at) tails[j][at] = stored[j][k * kBytes + at];
+    padded[j] = tails[j];
+  }
+  dot_step<kType>(x, padded, 0, sums);
+}
+
 // out[i * out_row + j * out_column] = packed row i . stored[j]. The sum's order does not depend on the tile's shape.
 // With `ahead` other than 0, each stored row is prefetched that many bytes past where it is being read.
 template <Dtype kType, int kRows, int kColumns>
@@ -142,16 +156,7 @@ __attribute__((noinline)) void dot_tile(const float* packed, const char* const* 
     }
     dot_step<kType>(packed, stored, k, sums);
   }
-  if (k < depth) {
-    char tails[kColumns][kStepBytes] = {};
-    SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
-      for (int64_t at = 0; at < (depth - k) * float_bytes(kType); ++at) {
-        tails[j][at] = stored[j][k * float_bytes(kType) + at];
-      }
-      stored[j] = tails[j];
-    }
-    dot_step<kType>(packed, stored, 0, sums);
-  }
+  if (k < depth) dot_tail<kType>(packed, stored, k, depth, sums);
   constexpr int kSums = kRows * kColumns;
   SPECOPS_UNROLL for (int first = 0; first < kSums; first += 4) {
     Floats four[4];

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "host/planner.h"
 #include "host/tree_grower.h"
 
 namespace specops {
@@ -36,4 +37,8 @@ PYBIND11_MODULE(_host, module) {
       .def("grow", &TreeGrower::grow)
       .def("keep", &TreeGrower::keep)
       .def("observe", &specops::observe);
+  pybind11::class_<specops::TreePlanner>(module, "TreePlanner")
+      .def(pybind11::init<const std::vector<double>&, int, int>(), pybind11::call_guard<pybind11::gil_scoped_release>())
+      .def("tokens", &specops::TreePlanner::tokens)
+      .def("parents", &specops::TreePlanner::parents);
 }

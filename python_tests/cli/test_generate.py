@@ -6,29 +6,9 @@ import sys
 import pytest
 
 from bench import demo
-from python_tests.decoding.models import greedy, tiny, transformers
+from python_tests.decoding.models import greedy, tiny, tokenizer_of, transformers
 from specops.cli.display import Printer, inert
 from specops.cli.main import main
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    """A token for each byte."""
-    import tokenizers
-
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template="<{{ messages[0].content }}>")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory, tokenizer):
-    path = tmp_path_factory.mktemp("model")
-    tiny("gpt2", vocab_size=256, n_positions=600).bfloat16().save_pretrained(path)
-    tokenizer.save_pretrained(path)
-    return str(path)
 
 
 @pytest.fixture
@@ -53,6 +33,20 @@ def test_a_prompt_gives_its_text_and_speed(generate, answer, folder):
     assert re.fullmatch(r"\[20 tokens: [\d.]+ tokens a step, [\d.]+ tokens a second\]\n", err)
     assert generate("Hello", "--raw", "--drafter", folder)[1] == answer("Hello")
     assert "1.00 tokens a step" in generate("Hello", "--drafter", "none")[2]
+
+
+def test_a_draft_model_may_be_reduced_and_have_another_tokenizer_or_none(generate, answer, folder, tmp_path):
+    small, vocab = tmp_path / "small", tmp_path / "vocab.json"
+    tiny(vocab_size=4).save_pretrained(small)
+    status, out, err = generate("Hello", "--drafter", small)
+    assert (status, out) == (0, answer("<Hello>")) and "taken to share the target's tokenizer" in err
+    tokenizer_of(["a", "b", "c", "ab"]).save_pretrained(small)
+    (tmp_path / "a.txt").write_text("abcc")
+    assert main(["vocab", str(tmp_path / "a.txt"), "--model", str(small), "--output", str(vocab)]) == 0
+    for flags in (["--match", "text"], ["--vocab", vocab, "--vocab-size", 3]):
+        assert generate("Hello", "--drafter", small, *flags)[:2] == (0, answer("<Hello>"))
+    assert "was made for another tokenizer" in generate("Hello", "--drafter", folder, "--vocab", vocab)[2]
+    assert "are for a draft model" in generate("Hello", "--vocab", vocab)[2]
 
 
 def test_a_file_gives_each_text_in_turn(generate, answer, tmp_path):

@@ -1,9 +1,12 @@
-"""Tiny random models, and what transformers makes of them."""
+"""Tiny random models, what transformers makes of them, and drafters for tests."""
 
 import copy
+import random
 
 import pytest
 import torch
+
+import specops
 
 transformers = pytest.importorskip("transformers")
 
@@ -43,3 +46,64 @@ def greedy(model, prompt, count, **options):
     model = copy.deepcopy(model).float()
     output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options)
     return output[0, len(prompt) :].tolist()
+
+
+def tokens_of(results):
+    return [result.tokens for result in results]
+
+
+def tokenizer_of(tokens, merges=None):
+    """BPE with these tokens. By default each longer one is made of its two letters; "▁" is a space, as in Llama 2."""
+    import tokenizers
+
+    merges = [tuple(token) for token in tokens if len(token) == 2] if merges is None else merges
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    inner.decoder = tokenizers.decoders.Fuse()
+    if "▁" in tokens:
+        inner.pre_tokenizer, inner.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+def paths_of(draft):
+    paths = []
+    for token, parent in zip(draft.tokens, draft.parents, strict=True):
+        paths.append((*(paths[parent] if parent >= 0 else ()), token))
+    return paths
+
+
+class Oracle(specops.Drafter):
+    """Hides the next three right tokens among wrong ones, so that every step must compact the cache."""
+
+    def __init__(self, answers):
+        self.answers, self.rng = answers, random.Random(0)
+
+    def propose(self, requests):
+        return [self.tree(self.answers[r.index][len(r.tokens) - r.prompt_length :][:3]) for r in requests]
+
+    def tree(self, right):
+        tokens, parents, parent = [], [], -1
+        for token in right:
+            for _ in range(self.rng.randint(1, 2)):
+                tokens += [(token + self.rng.randrange(1, VOCABULARY)) % VOCABULARY, token]
+                parents += [parent, len(tokens) - 2]
+            tokens.append(token)
+            parents.append(parent)
+            parent = len(tokens) - 1
+        return specops.Draft(tokens, parents)
+
+
+class Recorder(specops.Drafter):
+    """Keeps each text that another drafter was given, with its draft."""
+
+    def __init__(self, drafter):
+        self.drafter, self.drafts = drafter, []
+        self.start, self.observe_hidden, self.hidden_layers = (
+            drafter.start,
+            drafter.observe_hidden,
+            drafter.hidden_layers,
+        )
+
+    def propose(self, requests):
+        drafts = self.drafter.propose(requests)
+        self.drafts += [(request.tokens.copy(), draft) for request, draft in zip(requests, drafts, strict=True)]
+        return drafts

@@ -1,47 +1,10 @@
-import collections
-import itertools
-import random
-
 import pytest
 import torch
 
 import specops
-from python_tests.decoding.models import OPTIONS, VOCABULARY, greedy, prompts, tiny
+from python_tests.decoding.models import OPTIONS, VOCABULARY, Oracle, greedy, prompts, tiny, tokens_of
 from python_tests.ops.test_torch import DEVICES
-from specops.decoding import cache, model_drafter, runner, twin
-from specops.decoding.request import Request, Sampling
-
-
-class Oracle(specops.Drafter):
-    """Hides the next three right tokens among wrong ones, so that every step must compact the cache."""
-
-    def __init__(self, answers):
-        self.answers, self.rng = answers, random.Random(0)
-
-    def propose(self, requests):
-        return [self.tree(self.answers[r.index][len(r.tokens) - r.prompt_length :][:3]) for r in requests]
-
-    def tree(self, right):
-        tokens, parents, parent = [], [], -1
-        for token in right:
-            for _ in range(self.rng.randint(1, 2)):
-                tokens += [(token + self.rng.randrange(1, VOCABULARY)) % VOCABULARY, token]
-                parents += [parent, len(tokens) - 2]
-            tokens.append(token)
-            parents.append(parent)
-            parent = len(tokens) - 1
-        return specops.Draft(tokens, parents)
-
-
-@pytest.fixture(autouse=True)
-def small_pages_and_chunks(monkeypatch):
-    monkeypatch.setattr(cache, "PAGE_SIZE", 4)
-    monkeypatch.setattr("specops.decoding.request.LIKELY_TOKENS", 0)  # so that the cache must grow
-    monkeypatch.setattr(runner, "PREFILL_ROWS", {"cpu": 16, "cuda": 16})
-
-
-def tokens_of(results):
-    return [result.tokens for result in results]
+from specops.decoding import twin
 
 
 def test_every_supported_model_type_is_tested():
@@ -100,45 +63,6 @@ def test_a_seed_gives_one_text_whatever_the_drafter_and_the_batch():
     for drafter in ("auto", Oracle(expected), tiny(seed=1)):
         assert tokens_of(specops.Decoder(model, drafter).generate(batch, 30, seed=[1, -2, -1], **SAMPLING)) == expected
     assert tokens_of(specops.Decoder(model).generate(batch[:2], 30, seed=-2, **SAMPLING)) == [expected[1]] * 2
-
-
-def test_sampled_sequences_have_the_models_law():
-    model, samples = tiny(vocab_size=3, initializer_range=0.1), 6000
-    results = specops.Decoder(model, tiny(vocab_size=3)).generate(
-        [[1]] * samples, 3, temperature=0.9, seed=range(samples)
-    )
-    counts = collections.Counter(tuple(result.tokens) for result in results)
-    texts = torch.tensor([(1, *text) for text in itertools.product(range(3), repeat=3)])
-    law = (model(texts[:, :-1]).logits / 0.9).softmax(-1).gather(2, texts[:, 1:, None]).prod(1).flatten() * samples
-    seen = torch.tensor([counts[tuple(text)] for text in texts[:, 1:].tolist()])
-    assert ((seen - law) ** 2 / law).sum() < 54  # the 99.9th percentile, for 26 degrees of freedom
-
-
-@pytest.mark.parametrize("sampling", [{}, SAMPLING])
-def test_a_model_that_drafts_for_itself_is_always_accepted(monkeypatch, sampling):
-    monkeypatch.setattr(model_drafter, "LEAST_CONFIDENCE", 0)
-    model = tiny()
-    assert [result.steps for result in specops.Decoder(model, model).generate(prompts(3, 20), 29, **sampling)] == [4, 4]
-
-
-def test_a_draft_model_forgets_its_rejected_guesses(monkeypatch):
-    monkeypatch.setattr(model_drafter, "LEAST_CONFIDENCE", 0)
-    model = tiny()
-    drafter, request = (
-        model_drafter.ModelDrafter(model, VOCABULARY),
-        Request(0, *prompts(5), 5, 99, Sampling(0, 0, 1, 0), 0),
-    )
-    for accepted in (2, 0, 6, 5, 1):
-        chain = drafter.propose([request])[0].tokens
-        assert chain == greedy(model, request.tokens, 6)
-        request.tokens += [*chain[:accepted], 7, 8]
-
-
-@pytest.mark.parametrize("options", [dict(vocab_size=50), dict(vocab_size=70), dict(n_positions=20)])
-def test_a_draft_model_may_have_another_vocabulary_or_fewer_positions(options):
-    model, batch = tiny(), prompts(12, 30)
-    results = specops.Decoder(model, tiny("gpt2", **options)).generate(batch, 20)
-    assert tokens_of(results) == [greedy(model, prompt, 20) for prompt in batch]
 
 
 def test_requests_end_on_their_own_stop_tokens():
@@ -243,6 +167,7 @@ def test_bad_arguments_are_refused_before_any_work(change, message):
         ([specops.Draft([VOCABULARY])], r"Draft.tokens\[0\] must be from 0 to 60"),
         ([specops.Draft([1, 2], [-1, 1])], r"Draft.parents\[1\] must be from -1 to 0, got 1"),
         ([specops.Draft([1, 2], [-1])], "one entry for each of the 2 tokens"),
+        ([specops.Draft([1], None, (torch.ones(1, 3), torch.ones(1, 3)))], r"each \[1 \+ len\(tokens\)=2, k\], got"),
         ([specops.Draft([1] * 4096)], "must be from 0 to 4095"),
     ],
 )
@@ -253,6 +178,18 @@ def test_bad_drafts_are_refused(drafts, message):
 
     with pytest.raises((TypeError, ValueError), match=message):
         specops.Decoder(tiny(), Bad()).generate([[1]], 3)
+
+
+def test_a_batch_may_mix_drawn_and_fixed_drafts():
+    class Mixed(specops.Drafter):
+        def propose(self, requests):
+            certain = [(torch.full((2, k), 3), torch.ones(2, k)) for k in (1, 4)]
+            return [specops.Draft([3], None, (None, *certain)[request.index]) for request in requests]
+
+    model, batch, options = tiny(vocab_size=5), [[1]] * 3, dict(temperature=2.0)
+    plain, *drawn = specops.Decoder(model, Mixed()).generate(batch, 40, **options)
+    assert plain.tokens == specops.Decoder(model, None).generate([[1]], 40, **options)[0].tokens
+    assert drawn[0] == drawn[1] and drawn[0].tokens != plain.tokens and drawn[0].steps < 39
 
 
 def test_an_unknown_drafter_is_refused():

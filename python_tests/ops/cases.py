@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 import specops
+from specops.reference._shared import pack_bits
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 FLOAT8 = torch.float8_e4m3fn
@@ -33,12 +34,6 @@ def bits(tensor):
 
 def same_bits(a, b):
     return a.dtype == b.dtype and a.shape == b.shape and torch.equal(bits(a), bits(b))
-
-
-def pack_bits(flags):
-    """bool [..., N] to int32 [..., ceil(N / 32)]."""
-    padded = torch.nn.functional.pad(flags.long(), (0, -flags.shape[-1] % 32))
-    return (padded.unflatten(-1, (-1, 32)) << torch.arange(32)).sum(-1).int()
 
 
 def scattered(tensor, rng):
@@ -145,7 +140,23 @@ def examples(dtype=torch.float32):
         bias_tokens=ints([[3], [-1]]), bias_values=floats([[2], [0]]),
     )  # fmt: skip
     scales = dict(k_scale=floats([0.5, 2]), v_scale=floats([1.5]))
+    candidates = dict(scores=-torch.rand(2, 3), tokens=ints([[4, 5, 6]] * 2), parents=ints([[-1, 0, 0], [-1, 0, 1]]))
     return {
+        "lm_head_topk": dict(
+            hidden=activations(2, 16), weight=activations(40, 16), k=3, rows=torch.arange(3, 33),
+            token_ids=torch.arange(40) + 5, bias=activations(40), scale=torch.rand(40),
+            allowed=pack_bits(torch.rand(2, 45) < 0.9), temperature=floats([0, 0.5]), seeds=seeds,
+            positions=ints([5, 2]), entropy=torch.zeros(2), noise=torch.zeros(2, 3),
+        ),
+        "tree_select": dict(**candidates, max_nodes=3, batch_budget=3),
+        "tree_grow": dict(
+            **candidates, read=ints([[0, 1, 2]] * 2), mask=ints([[3], [5], [3], [7]]),
+            child_tokens=torch.randint(9, (4, 3)), child_logprobs=-torch.rand(4, 3), width=2,
+        ),
+        "tree_merge": dict(
+            **candidates, other_scores=-torch.rand(2, 2), other_tokens=ints([[4, 6]] * 2),
+            other_parents=ints([[-1, 0]] * 2),
+        ),
         "tree_mask": dict(**tree, max_nodes=3),
         "kv_append": dict(
             k=activations(5, 2, 16), v=activations(5, 2, 16), **caches(), **paged, cu_nodes=tree["cu_nodes"], **scales
@@ -177,4 +188,4 @@ def examples(dtype=torch.float32):
 
 
 OPS = ["tree_mask", "kv_append", "tree_attention", "kv_compact", "verify", "linear"]
-OPS += ["draw_children", "token_logprobs", "gather_path"]
+OPS += ["draw_children", "token_logprobs", "gather_path", "lm_head_topk", "tree_select", "tree_grow", "tree_merge"]

@@ -1,4 +1,4 @@
-"""`python -m python_tests.ops.compile_triton ARCH [CASE...]`: compiles tree_attention with no GPU; prints JSON.
+"""`python -m python_tests.ops.compile_triton ARCH [CASE...]`: compiles the Triton ops with no GPU; prints JSON.
 
 It needs a process of its own, because the tests import Triton with its interpreter on.
 """
@@ -37,12 +37,43 @@ CASES = {
     "float32, mla": dict(**MLA, dtype=torch.float32),
 }
 
+HEAD_CASES = {
+    "head, 1 query": dict(queries=1),
+    "head, 32 queries": dict(queries=32, everything=True),
+    "head, 64 queries": dict(queries=64),
+    "head, 64 queries, all options": dict(queries=64, k=64, everything=True),
+    "head, small": dict(queries=64, candidates=4096, depth=576, everything=True),
+    "head, by query": dict(queries=64, by_query=True, candidates=1024),
+    "head, int8": dict(stored=torch.int8, dtype=torch.float16, everything=True),
+    "head, float8": dict(queries=64, stored=FLOAT8, everything=True),
+    "head, float32 queries": dict(queries=64, dtype=torch.float32, stored=torch.bfloat16, everything=True),
+    "head, unaligned": dict(queries=64, depth=1001, everything=True),
+}
+
+
+def head_launches(
+    arch, queries=10, candidates=32768, depth=4096, k=10, dtype=torch.bfloat16, stored=None, by_query=False,
+    everything=False,
+):  # fmt: skip
+    from specops._triton.launching import Chip
+    from specops._triton.lm_head import plan
+
+    ids, by_row = torch.empty(queries, dtype=torch.int64), torch.empty(64)
+    options = dict(
+        token_ids=by_row.long(), bias=by_row, scale=by_row, allowed=torch.empty(queries, 2, dtype=torch.int32),
+        temperature=ids.float(), seeds=ids, positions=ids, entropy=ids.float(), noise=torch.empty(queries, k),
+    )  # fmt: skip
+    rows = torch.empty(*[queries] * by_query, candidates, dtype=torch.int64)
+    hidden, weight = torch.empty(queries, depth, dtype=dtype), torch.empty(64, depth, dtype=stored or dtype)
+    return plan(Chip(arch, 132), hidden, weight, k, rows=rows, **options if everything else {})[1]
+
 
 def launches(
     arch, requests=1, nodes=32, prefix=4096, heads=(32, 8), dims=(128, 128), page_size=16, dtype=torch.bfloat16,
     stored=None, masked=True, mla=False, sinks=False, scales=False, **options,
 ):  # fmt: skip
-    from specops._triton.attention import Chip, plan
+    from specops._triton.attention import plan
+    from specops._triton.launching import Chip
 
     k_cache, v_cache = (torch.empty(2, page_size, heads[1], dim, dtype=stored or dtype) for dim in dims)
     rows, scale = requests * nodes, torch.empty(heads[1]) if scales else None
@@ -88,6 +119,7 @@ def resources(kernel):
 
 if __name__ == "__main__":
     arch = int(sys.argv[1])
-    for name in sys.argv[2:] or CASES:
-        kernels = [resources(compiled(launch, arch)) for launch in launches(arch, **CASES[name])]
+    for name in sys.argv[2:] or CASES | HEAD_CASES:
+        planned = launches(arch, **CASES[name]) if name in CASES else head_launches(arch, **HEAD_CASES[name])
+        kernels = [resources(compiled(launch, arch)) for launch in planned]
         print(json.dumps([name, kernels]), flush=True)

@@ -7,9 +7,11 @@
 #include <vector>
 
 #include "attention/attention.h"
+#include "candidates/candidates.h"
 #include "common/threads.h"
 #include "kv_cache/kv_cache.h"
 #include "linear/linear.h"
+#include "lm_head/lm_head.h"
 #include "sampling/sampling.h"
 #include "tree/tree.h"
 #include "verify/verify.h"
@@ -64,8 +66,10 @@ Array floats(Dtype dtype, std::vector<int64_t> shape, float least = -2, float mo
                      : dtype == Dtype::float16  ? "float16"
                                                 : "float8_e4m3fn";
   Array array{name, float_bytes(dtype), shape, dtype};
+  const Dtype stored = dtype == Dtype::int8 ? Dtype::float8 : dtype;  // any bytes will do
   std::uniform_real_distribution<float> values(least, most);
-  for (int64_t i = 0; i < array.stride(-1) / array.element; ++i) store_float(array.data(), dtype, i, values(generator));
+  for (int64_t i = 0; i < array.stride(-1) / array.element; ++i)
+    store_float(array.data(), stored, i, values(generator));
   return array;
 }
 
@@ -252,11 +256,69 @@ void sampling_case(Dtype type, int vocabulary, Drawn drawn, Rule rule) {
   finish("gather_path");
 }
 
+void head_case(Dtype type, int queries) {
+  constexpr int kDepth = 203, kRows = 77, kBest = 5;
+  Array hidden = floats(Dtype::float32, {queries, kDepth}).print("hidden"), weight = floats(type, {kRows, kDepth});
+  if (type == Dtype::int8) weight.type = "int8";
+  Array scale = floats(Dtype::float32, {kRows}, 0.01f, 0.02f).print("scale");
+  Array temperature = floats(Dtype::float32, {queries}).print("temperature");
+  Array seeds = ints({queries}, [](int i) { return i; }).print("seeds").print("positions");
+  Array tokens{"int64", 8, {queries, kBest}}, logprobs = floats(Dtype::float32, {queries, kBest});
+  Array lse = floats(Dtype::float32, {queries});
+  LmHead args{};
+  args.hidden = hidden.rows(), args.weight = weight.print("weight").rows();
+  args.queries = queries, args.depth = kDepth, args.candidates = kRows, args.k = kBest;
+  args.scale = scale.scalars(), args.temperature = temperature.scalars(), args.seeds = args.positions = seeds.indices();
+  args.out_tokens = tokens.data<int64_t>(), args.out_logprobs = logprobs.data<float>(),
+  args.out_lse = lse.data<float>();
+  lm_head_topk_cpu<Isa::neon>(args);
+  option("k", "5"), tokens.print("tokens", "result"), logprobs.print("logprobs", "result"), lse.print("lse", "result");
+  finish("lm_head_topk");
+}
+
+// One request: a ternary tree of few different tokens, which is selected from, grown, and merged with itself.
+void candidates_case() {
+  constexpr int kNodes = 50, kKept = 20;
+  Array scores = floats(Dtype::float32, {1, kNodes}), tokens = ints({1, kNodes}, [](int i) { return i % 2; });
+  Array parents = ints({1, kNodes}, [](int i) { return (i + 2) / 3 - 1; });
+  const Candidates from{scores.scalars(), tokens.indices(), parents.indices(), kNodes};
+  const auto finish_with = [&](const char* op, std::vector<Array*> results) {
+    scores.print("scores"), tokens.print("tokens"), parents.print("parents");
+    for (size_t i = 0; i < results.size(); ++i) results[i]->print(std::to_string(i).c_str(), "result");
+    finish(op);
+  };
+  Array kept{"int64", 8, {kKept}}, above = zeros({kKept}), source = above, keys = above, nodes = above;
+  Array cu_nodes = zeros({2});
+  CandidatesCpu<Isa::neon>::run(TreeSelect{from, 1, 9, kKept, kept.data<int64_t>(), above.data<int32_t>(),
+                                           cu_nodes.data<int32_t>(), source.data<int32_t>(), keys.data<uint32_t>(),
+                                           nodes.data<int32_t>()});
+  option("max_nodes", "20"), option("batch_budget", "9");
+  finish_with("tree_select", {&kept, &above, &cu_nodes, &source});
+
+  Array new_scores = floats(Dtype::float32, {1, 2 * kNodes}), new_tokens{"int64", 8, {1, 2 * kNodes}};
+  Array new_parents = zeros({1, 2 * kNodes}), places = new_parents;
+  const NewCandidates to{new_scores.data<float>(), new_tokens.data<int64_t>(), new_parents.data<int32_t>(), 2 * kNodes};
+  Array read = zeros({1, 1}).print("read").print("mask"), new_read = zeros({1, 1 + kKept}), mask = zeros({kKept, 1});
+  CandidatesCpu<Isa::neon>::run(TreeGrow{from, 1, read.indices(), read.indices(), from.tokens, from.scores, 1, 1,
+                                         kNodes, kKept, to, new_read.data<int32_t>(), mask.data<uint32_t>(),
+                                         kept.data<int64_t>(), source.data<int32_t>()});
+  tokens.print("child_tokens"), scores.print("child_logprobs"), option("width", "20");
+  finish_with("tree_grow", {&new_scores, &new_tokens, &new_parents, &new_read, &mask, &kept, &source});
+
+  CandidatesCpu<Isa::neon>::run(TreeMerge{from, from, 1, 0, {}, 256, to, places.data<int32_t>()});
+  scores.print("other_scores"), tokens.print("other_tokens"), parents.print("other_parents");
+  finish_with("tree_merge", {&new_scores, &new_tokens, &new_parents, &places});
+}
+
 }  // namespace
 }  // namespace specops
 
 int main() {
   using namespace specops;
+  candidates_case();
+  for (const Dtype type : {Dtype::float32, Dtype::bfloat16, Dtype::float16, Dtype::float8, Dtype::int8}) {
+    for (const int queries : {1, 12, 17}) head_case(type, queries);
+  }
   for (const Dtype type : {Dtype::float32, Dtype::bfloat16, Dtype::float16}) {
     for (const int rows : {1, 2, 5, 8, 13, 17, 50}) linear_case(type, rows);
     step_case(type, type, 3, 0, 0);

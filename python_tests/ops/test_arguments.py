@@ -89,6 +89,29 @@ REFUSALS = [
     ("verify", dict(allowed=torch.zeros(5, 1).int()), "allowed must have shape [T=5, ceil(V / 32)=2], got [5, 1]"),
     ("verify", dict(logits=torch.zeros(40, 5).T), "logits must have a last stride of 1, got 5"),
     ("verify", dict(logits=torch.zeros(1, 2**22 + 1).expand(5, -1)), "logits must have from 1 to 4194304 tokens"),
+    ("lm_head_topk", dict(k=65), "k must be from 1 to 64, got 65"),
+    ("lm_head_topk", dict(k=31), "k must be at most the 30 rows that are scored, got 31"),
+    ("lm_head_topk", dict(rows=ints([0, 40, 1])), "rows[1] must be from 0 to 39, got 40"),
+    ("lm_head_topk", dict(rows=ints([0, 1, -1])), "rows[2] must be from 0 to 39, got -1"),
+    ("lm_head_topk", dict(rows=ints([[0, 1, -1], [0, -2, 1]])), "rows[1, 1] must be from -1 to 39, got -2"),
+    ("lm_head_topk", dict(rows=torch.zeros(3, 9).int()), "rows must have shape [M=2, S], got [3, 9]"),
+    ("lm_head_topk", dict(weight=torch.zeros(16, 40).T), "weight must have a last stride of 1, got 40"),
+    ("lm_head_topk", dict(weight=torch.zeros(40, 16).char(), scale=None), "scale must be given with an 8-bit weight"),
+    ("lm_head_topk", dict(hidden=torch.zeros(2, 0)), "hidden must have from 1 to 65536 values a query, got 0"),
+    ("lm_head_topk", dict(positions=None), "seeds and positions must be given together, got only seeds"),
+    ("lm_head_topk", dict(temperature=None), "temperature must be given with seeds"),
+    ("lm_head_topk", dict(token_ids=None, allowed=ints([[1], [1]])), "allowed must have shape [M=2, ceil(R / 32)=2]"),
+    ("lm_head_topk", dict(entropy=torch.zeros(1).expand(2)), "entropy is written, so it must not be expanded"),
+    ("tree_select", dict(max_nodes=0), "max_nodes must be from 1 to 4096, got 0"),
+    ("tree_select", dict(batch_budget=-1), "batch_budget must be 0 (none) or more, got -1"),
+    ("tree_select", dict(scores=torch.zeros(2, 65537)), "scores must have from 1 to 65536 candidates, got 65537"),
+    ("tree_select", dict(parents=ints([[-1, 0, 0], [-1, 2, 1]])), "parents[1, 1] must be from -1 to 0, got 2"),
+    ("tree_grow", dict(read=ints([[0, 1, 3]] * 2)), "read[0, 2] must be from -1 to 2, got 3"),
+    ("tree_grow", dict(read=ints([[0]] * 2)), "child_tokens must have from 1 to E=1 rows for each of the 2 requests"),
+    ("tree_grow", dict(width=4094), "width must be from 0 to 4093, got 4094"),
+    ("tree_merge", dict(other_parents=None), "other_scores must have shape [B=2, S, L], got [2, 2]"),
+    ("tree_merge", dict(other_parents=ints([[-1, 0], [0, 0]])), "other_parents[1, 0] must be from -1 to -1, got 0"),
+    ("tree_merge", dict(other_scores=torch.zeros(2, 65534)), "M + N must be at most 65536, got 65537"),
     ("linear", dict(x=torch.zeros(3, 16).half()), "x must be float32, got float16"),
     ("linear", dict(weight=torch.zeros(7, 15)), "weight must have shape [N, K=16], got [7, 15]"),
     ("linear", dict(weight=torch.zeros(14, 32)[::2, ::2]), "weight must have a stride of 1, got strides [64, 2]"),
@@ -152,6 +175,16 @@ RELEASED_SCHEMAS = [
     "logprobs, Tensor ranks, Tensor top_tokens, Tensor top_logprobs)",
     "gather_path(Tensor values, Tensor cu_nodes, Tensor path, Tensor lengths) -> Tensor",
     "linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
+    "lm_head_topk(Tensor hidden, Tensor weight, int k, *, Tensor? rows=None, Tensor? token_ids=None, Tensor? "
+    "bias=None, Tensor? scale=None, Tensor? allowed=None, Tensor? temperature=None, Tensor? seeds=None, Tensor? "
+    "positions=None, Tensor(a!)? entropy=None, Tensor(b!)? noise=None) -> (Tensor tokens, Tensor logprobs, Tensor lse)",
+    "tree_select(Tensor scores, Tensor tokens, Tensor parents, SymInt max_nodes, *, SymInt batch_budget=0) -> (Tensor "
+    "tokens, Tensor parents, Tensor cu_nodes, Tensor source)",
+    "tree_grow(Tensor scores, Tensor tokens, Tensor parents, Tensor read, Tensor mask, Tensor child_tokens, Tensor "
+    "child_logprobs, SymInt width) -> (Tensor scores, Tensor tokens, Tensor parents, Tensor read, Tensor mask, Tensor "
+    "level_tokens, Tensor origins)",
+    "tree_merge(Tensor scores, Tensor tokens, Tensor parents, Tensor other_scores, Tensor other_tokens, Tensor? "
+    "other_parents=None) -> (Tensor scores, Tensor tokens, Tensor parents, Tensor places)",
 ]
 
 

@@ -203,5 +203,5 @@ def test_bad_values_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(backend, monkey
         backend.tree_attention(*arguments)
     if backend.is_gpu:
         monkeypatch.delenv("SPECOPS_CHECK")
-        out, _ = backend.unchecked_attention(*arguments)
+        out, _ = backend.unchecked("tree_attention", *arguments)
         assert "cu_nodes" in change or not out.isnan().any()

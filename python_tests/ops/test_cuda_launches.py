@@ -80,6 +80,17 @@ def test_a_whole_model_is_compacted_in_one_launch(shim):
     assert shim.launches() == [((256, 64, 1), 128)]
 
 
+@pytest.mark.parametrize(("requests", "packers"), [(8, 8), (100_000, 2 * SMS)])
+def test_a_tree_is_selected_in_two_launches_and_grown_or_merged_in_one(shim, requests, packers):
+    zeros = torch.zeros(requests, 1).int()
+    roots = zeros.float(), zeros, zeros - 1
+    shim.configure(dry_run=True, multiprocessors=SMS)
+    specops.tree_select(*roots, 4, batch_budget=9)
+    specops.tree_grow(*roots, zeros, zeros, zeros, zeros.float(), 1)
+    specops.tree_merge(*roots, *roots)
+    assert blocks(shim) == [requests, packers, requests, requests]
+
+
 def test_batches_past_65535_fit_the_grid(shim):
     rows = 100_000
     shim.configure(dry_run=True, multiprocessors=SMS)

@@ -21,8 +21,9 @@ SHARED_KB = {80: 99, 89: 99, 90: 227, 100: 227}
 
 @needs_triton
 @pytest.mark.parametrize("arch", SHARED_KB)
-def test_triton_kernels_fit(arch):
-    names = [name for name in compile_triton.CASES if arch != 89 or "float8" in name]
+@pytest.mark.parametrize("family", ["CASES", "HEAD_CASES"])
+def test_triton_kernels_fit(family, arch):
+    names = [name for name in getattr(compile_triton, family) if arch != 89 or "float8" in name]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", compile_triton.__name__, str(arch), *names]
     done = subprocess.run(command, env=environment, cwd=build_plan.CSRC.parent, capture_output=True, text=True)
@@ -32,7 +33,8 @@ def test_triton_kernels_fit(arch):
     kernels = [(name, kernel) for name in names for kernel in cases[name]]
     assert not [(name, k) for name, k in kernels if k["stack"] or k["shared"] > SHARED_KB[arch] * 1024]
     assert all(cases[name][0]["tensor cores"] for name in names)
-    assert {name for name in names if not cases[name][0]["asynchronous loads"]} <= {"unaligned", "float32, mla"}
+    waiting = {name for name in names if not cases[name][0]["asynchronous loads"]}
+    assert waiting <= {"unaligned", "float32, mla", "head, unaligned"}
 
 
 @needs_triton
@@ -47,6 +49,23 @@ def test_triton_kernels_fit(arch):
 )
 def test_triton_grids(shape, grids):
     assert [launch.grid for launch in compile_triton.launches(90, **shape)] == grids
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("shape", "grid"),
+    [
+        (dict(queries=1), (1, 256)),
+        (dict(queries=64, candidates=128_256), (1, 251)),  # one block of queries, so each weight is read once
+        (dict(queries=10, candidates=8192), (1, 128)),
+        (dict(queries=8, by_query=True), (8, 32)),
+        (dict(queries=70_000, depth=16), (1094, 1)),
+    ],
+)
+def test_the_head_takes_two_launches_and_a_bounded_workspace(shape, grid):
+    summarise, merge = compile_triton.head_launches(90, **shape)
+    assert (summarise.grid, merge.grid) == (grid, (shape["queries"],))
+    assert merge.args[0].numel() <= 10 * max(2 * 132 * 64, shape["queries"])
 
 
 @needs_triton

@@ -14,6 +14,11 @@ from python_tests.ops.cases import OPS, examples, ints
 from specops import _library
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+PEAK = """
+import re, torch, specops
+def peak(): return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+torch.set_num_threads(2)
+"""
 
 
 def call_of(op, device="cpu", dtype=torch.float32):
@@ -55,6 +60,22 @@ def test_a_compiled_step_updates_a_fused_cache_in_place(dynamic, device):
     torch.testing.assert_close(results, expected)
     assert torch.equal(compiled, eager)
     assert not torch.equal(compiled, before)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_drafting_loop_compiles_whole(dynamic, device):
+    def draft(hidden, weight, roots):
+        zeros, entropy = torch.zeros_like(roots), hidden.new_empty(hidden.shape[0])
+        children = specops.lm_head_topk(hidden, weight, 3, entropy=entropy)[:2]
+        *tree, newest, _ = specops.tree_grow(zeros.float(), roots, zeros - 1, zeros, zeros + 1, *children, 2)
+        tree = specops.tree_grow(*tree, *specops.lm_head_topk(weight[newest].roll(1, 1), weight, 3)[:2], 0)[:3]
+        tree = specops.tree_merge(*tree, children[1][:, None], children[0][:, None])[:3]
+        return entropy * 2, specops.tree_select(*tree, 6)
+
+    arguments = [tensor.to(device) for tensor in (torch.randn(5, 16), torch.randn(40, 16), ints([[7]] * 5))]
+    torch._dynamo.reset()
+    torch.testing.assert_close(torch.compile(draft, fullgraph=True, dynamic=dynamic)(*arguments), draft(*arguments))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -124,9 +145,9 @@ def python(code, **environment):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_sampling_allocates_nothing_that_grows_with_the_logits():
-    code = """
-import re, torch, specops
-def peak(): return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+    code = (
+        PEAK
+        + """
 def call(rows):
     ones, requests = torch.ones(rows // 4), torch.arange(rows // 4)
     cu_nodes, zeros = torch.arange(rows // 4 + 1) * 4, torch.zeros(rows).long()
@@ -144,13 +165,28 @@ def call(rows):
     specops.draw_children(logits[:rows], 5, temperature=zeros + 1.0, seeds=zeros, positions=zeros, depths=zeros)
 columns, allowed = torch.arange(128256), torch.full((512, 4008), -1).int()
 logits = torch.empty(512, 128256, dtype=torch.bfloat16).uniform_()
-torch.set_num_threads(2)
 call(8)
 before = peak()
 call(512)
 print((peak() - before) / logits.nbytes)
 """
+    )
     assert float(python(code)) < 0.05
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_heads_workspace_grows_with_neither_the_queries_nor_the_rows():
+    code = (
+        PEAK
+        + """
+hidden, weight = torch.randn(4096, 8), torch.randn(32768, 8).bfloat16()
+specops.lm_head_topk(hidden[:100], weight[:4096], 1)
+before = peak()
+specops.lm_head_topk(hidden, weight, 1)
+print(peak() - before)
+"""
+    )
+    assert int(python(code)) < 2 << 20  # the logits would take 512 MB
 
 
 def test_importing_loads_only_torch():

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <numeric>
 #include <utility>
 
 #define __global__
@@ -42,12 +43,21 @@ const uint64_t* exchange(unsigned mask, uint64_t value);
 }  // namespace shim
 
 void __syncthreads();
+int __syncthreads_or(int vote);
 void __nanosleep(unsigned);
 inline void __threadfence() {}
 inline int __ffs(unsigned x) { return __builtin_ffs(int(x)); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
+
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+
+inline unsigned atomicMax(unsigned* to, unsigned value) { return std::exchange(*to, *to < value ? value : *to); }
+
+inline unsigned long long atomicCAS(unsigned long long* to, unsigned long long expected, unsigned long long value) {
+  return std::exchange(*to, *to == expected ? value : *to);
+}
 
 inline unsigned atomicExch(unsigned* to, unsigned value) { return std::exchange(*to, value); }
 
@@ -60,6 +70,16 @@ inline uint64_t __shfl_xor_sync(unsigned mask, uint64_t value, int bits) {
 inline uint64_t __shfl_down_sync(unsigned mask, uint64_t value, unsigned distance) {
   const unsigned lane = threadIdx.x % 32;
   return __shfl_sync(mask, value, lane + distance < 32 ? lane + distance : lane);
+}
+
+inline uint64_t __shfl_up_sync(unsigned mask, uint64_t value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
+}
+
+inline unsigned __reduce_add_sync(unsigned mask, unsigned value) {
+  const uint64_t* values = shim::exchange(mask, value);
+  return unsigned(std::accumulate(values, values + 32, uint64_t(0)));
 }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) { return unsigned(shim::exchange(mask, vote)[32]); }

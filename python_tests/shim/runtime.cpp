@@ -56,11 +56,13 @@ struct Block {
   dim3 index;
   std::unique_ptr<uint4[]> shared;
   std::vector<Warp> warps;
+  bool votes = false, voted = false;  // before the next barrier, and before the last
 };
 
 Fibre scheduler;
 Fibre* running = &scheduler;
 Warp* running_warp;
+Block* running_block;
 const std::function<void()>* body;
 std::vector<Fibre*> pool;
 
@@ -139,7 +141,7 @@ enum class Progress { finished, moved, stuck };
 
 // Runs until the block ends or has to wait for another.
 Progress run_block(Block& block) {
-  blockIdx = block.index;
+  blockIdx = block.index, running_block = &block;
   specops::shim_shared_memory = reinterpret_cast<uint4(*)[]>(block.shared.get());
   for (Progress progress = Progress::stuck;; progress = Progress::moved) {
     int asleep = 0, done = 0;
@@ -151,6 +153,7 @@ Progress run_block(Block& block) {
     if (asleep) return progress;
     if (done == int(block.warps.size()) * 32) return Progress::finished;
     if (done) fail("only part of a block reached __syncthreads");
+    block.voted = std::exchange(block.votes, false);
     for (Warp& warp : block.warps) {
       for (Fibre* lane : warp.lanes) lane->state = State::ready;
     }
@@ -212,6 +215,13 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
 }  // namespace shim
 
 void __syncthreads() { shim::wait(shim::State::at_barrier); }
+
+int __syncthreads_or(int vote) {
+  shim::running_block->votes |= vote != 0;
+  __syncthreads();
+  return shim::running_block->voted;
+}
+
 void __nanosleep(unsigned) { shim::wait(shim::State::asleep); }
 
 cudaError_t cudaGetDevice(int* device) {

@@ -1,51 +1,18 @@
 """Chooses tree_attention's tiles and splits from the shapes alone, and launches it. Arguments arrive checked."""
 
-import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from specops._library import MAX_POSITIONS
 from specops._triton import attention_kernels as kernels
+from specops._triton.launching import Chip, Launch, dot_type, find_chip, power_of_two, readable, run, stride_of
 
 MAX_SPLITS = 64
 LEAST_SPLIT = 128  # keys
 PROGRAMS_PER_SM = 2
-
-_DOT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-
-
-@dataclass(frozen=True)
-class Chip:
-    arch: int
-    multiprocessors: int
-    interpreted: bool = False
-
-
-@dataclass(frozen=True)
-class Launch:
-    kernel: Any
-    grid: tuple[int, ...]
-    args: tuple[Any, ...]
-    options: dict[str, Any]
-
-
-@functools.cache
-def find_chip(device: torch.device) -> Chip:
-    if device.type != "cuda":  # only under Triton's interpreter, which misreads float8
-        return Chip(arch=80, multiprocessors=8, interpreted=True)
-    properties = torch.cuda.get_device_properties(device)
-    if properties.major < 8:
-        raise RuntimeError(f"specops.tree_attention: needs a GPU of sm_80 or later, got {properties.name}")
-    return Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def _tiles(pairs: int, width: int, exact: bool, float8: bool, v_is_k: bool, aligned: bool) -> dict[str, int]:
@@ -56,7 +23,7 @@ def _tiles(pairs: int, width: int, exact: bool, float8: bool, v_is_k: bool, alig
         most_rows, keys = (128, 32 if float8 else 64) if width <= 128 else (32, 32) if width <= 256 else (16, 32)
     if not aligned:  # each value is loaded by itself, through a pointer of its own
         most_rows, keys = min(most_rows, 32), 32 if width <= 64 else 16
-    rows = min(max(_power_of_two(pairs), 16), most_rows)
+    rows = min(max(power_of_two(pairs), 16), most_rows)
     warps = 8 if rows > 32 or rows * width > 32 * 128 or not aligned or (exact and width > 128) else 4
     # Looking up the page takes half of the stages: 5 keep two tiles of keys in flight, and 3 keep one.
     stages = 1 if exact and width > 128 else 3 if width > 256 and not v_is_k else 5
@@ -65,10 +32,6 @@ def _tiles(pairs: int, width: int, exact: bool, float8: bool, v_is_k: bool, alig
 
 def _memory(cache: Tensor) -> tuple[Any, ...]:
     return cache.data_ptr(), cache.stride(), cache.dtype
-
-
-def _stride(tensor: Tensor | None, dim: int = 0) -> int:
-    return 0 if tensor is None or tensor.numel() == 1 else tensor.stride(dim)
 
 
 def plan(
@@ -96,14 +59,12 @@ def plan(
     if rows == 0:
         return out, lse, []
 
-    # float8 widens exactly to either 16-bit type; any other mixture meets in float32.
-    exact = q.dtype == torch.float32 or not {k_cache.dtype, v_cache.dtype} <= {q.dtype, torch.float8_e4m3fn}
+    exact, dot = dot_type(chip, q, k_cache, v_cache)
     float8 = torch.float8_e4m3fn in (k_cache.dtype, v_cache.dtype)
-    dot = tl.float32 if exact or (chip.interpreted and q.dtype == torch.bfloat16) else _DOT_TYPES[q.dtype]
     # A head is cut into two powers of two, so that 576 costs 512 + 64 and not 1,024.
-    key_main = max(_power_of_two(key_dim + 1) // 2, 16)
-    key_rest = max(_power_of_two(key_dim - key_main), 16) if key_dim > key_main else 0
-    block_v = max(_power_of_two(value_dim), 16)
+    key_main = max(power_of_two(key_dim + 1) // 2, 16)
+    key_rest = max(power_of_two(key_dim - key_main), 16) if key_dim > key_main else 0
+    block_v = max(power_of_two(value_dim), 16)
     width = max(key_main + key_rest, block_v)
     if exact and width > 128:
         key_main, key_rest, block_v = 0, 0, min(block_v, 256)  # keys by pieces, and a launch for each 256 values
@@ -112,8 +73,7 @@ def plan(
     layout = [number for tensor in (q, k_cache, v_cache) for number in (tensor.data_ptr(), *tensor.stride()[:-1])]
     aligned = not any(number % 16 for number in (*layout, key_dim, value_dim))
     tiles = _tiles(triton.cdiv(rows, max(requests, 1)) * group, width, exact, float8, v_is_k, aligned)
-    if chip.arch < 89:
-        k_cache, v_cache = (c.view(torch.uint8) if c.dtype == torch.float8_e4m3fn else c for c in (k_cache, v_cache))
+    k_cache, v_cache = readable(chip, k_cache), readable(chip, v_cache)
 
     capacity = min(block_table.shape[1] * page_size, MAX_POSITIONS) if pages else 0
     busy = max(triton.cdiv(rows * group, tiles["BLOCK_M"]), min(requests, rows)) * kv_heads
@@ -128,7 +88,7 @@ def plan(
         q, k_cache, v_cache, block_table, prefix_lens, cu_nodes, mask, sinks, k_scale, v_scale, parts, part_lse,
         *q.stride()[:2], *k_cache.stride()[:3], *v_cache.stride()[:3], *block_table.stride(),
         prefix_lens.stride(0), cu_nodes.stride(0), *((0, 0) if mask is None else mask.stride()),
-        _stride(sinks), _stride(k_scale), _stride(v_scale),
+        stride_of(sinks), stride_of(k_scale), stride_of(v_scale),
         rows, requests, pages, page_size, capacity, 0 if mask is None else mask.shape[1],
         min(window, MAX_POSITIONS), float(key_dim**-0.5 if scale is None else scale), float(softcap),
     )  # fmt: skip
@@ -154,7 +114,5 @@ def plan(
 
 def launch(q: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     out, lse, launches = plan(find_chip(q.device), q, *args, **kwargs)
-    with torch.cuda.device(q.device if q.is_cuda else -1):
-        for step in launches:
-            step.kernel[step.grid](*step.args, **step.options)
+    run(launches, q.device)
     return out, lse

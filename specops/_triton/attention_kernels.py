@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from specops._triton.shared_kernels import widen
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 PIECE = tl.constexpr(64)
 LOWEST = tl.constexpr(-3.0e38)  # not -inf, so that a row that has seen nothing yet subtracts a number
@@ -36,12 +38,7 @@ def _load_heads(rows, live, FIRST: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.co
         values = tl.load(pointers, mask=columns < DIM, other=0.0)
     else:
         values = tl.load(pointers, mask=live[:, None] & (columns < DIM), other=0.0)
-    if values.dtype == tl.uint8:
-        # float8 on a chip without it. Shifted into a float16, a code is off only by the two formats' biases.
-        code = values.to(tl.uint16)
-        bits = tl.where((code & 0x7F) == 0x7F, 0x7E00, ((code & 0x80) << 8) | ((code & 0x7F) << 7))
-        values = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
-    return values.to(DOT)
+    return widen(values, DOT)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Shows text as it is decoded, and how fast it came."""
 
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -53,6 +54,10 @@ class Timer:
 def inert(text: str) -> str:
     """With the characters that would command a terminal spelled out."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    print(inert(text), file=sys.stderr)
 
 
 class Printer:

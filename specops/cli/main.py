@@ -5,13 +5,17 @@ import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import specops
 from specops._library import MAX_POSITIONS
-from specops.cli.display import Printer, Speed, Timer, inert
+from specops.cli import vocab
+from specops.cli.display import Printer, Speed, Timer, note
 from specops.cli.models import encode, load_model, load_tokenizer
 from specops.cli.prompts import read_prompts
 from specops.decoding.request import Sampling, whole_number
+
+NAMED_DRAFTERS = {"auto": "auto", "none": None}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -28,6 +32,9 @@ def make_parser() -> argparse.ArgumentParser:
     add = command.add_argument
     add("--model", required=True, metavar="NAME_OR_FOLDER", help="a transformers causal language model")
     add("--drafter", default="auto", help="auto (the default), none, or a smaller model's name or folder")
+    add("--vocab", type=Path, metavar="FILE", help="the tokens that a draft model scores: see `specops vocab`")
+    add("--vocab-size", type=int, metavar="N", help="default: the file's")
+    add("--match", choices=["tokens", "text"], help="for a draft model with another tokenizer; default: tokens")
     add("--device", default="cpu", choices=["cpu", "cuda"], help="default: cpu")
     add("--raw", action="store_true", help="do not apply the model's chat template")
     add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
@@ -36,11 +43,27 @@ def make_parser() -> argparse.ArgumentParser:
     add("--top-p", type=float, default=1.0, metavar="P", help="default: 1, off")
     add("--min-p", type=float, default=0.0, metavar="P", help="default: 0, off")
     add("--seed", type=int, default=0, help="default: 0")
+    command.set_defaults(run=generate)
+
+    about = "Rank tokens by frequency, for a drafter's reduced head, and report how much of the text each size covers."
+    command = commands.add_parser("vocab", help="rank tokens by frequency", description=about, allow_abbrev=False)
+    vocab.add_arguments(command)
+    command.set_defaults(run=vocab.rank_tokens)
     return parser
 
 
-def note(text: str) -> None:
-    print(inert(text), file=sys.stderr)
+def make_drafter(args: argparse.Namespace, target_tokenizer: Any) -> Any:
+    if args.drafter in NAMED_DRAFTERS:
+        return NAMED_DRAFTERS[args.drafter]
+    model = load_model(args.drafter, args.device)
+    try:
+        tokenizer = load_tokenizer(args.drafter)
+    except ValueError as error:
+        note(f"specops: the draft model is taken to share the target's tokenizer, since: {error}")
+        tokenizer = target_tokenizer
+    tokens = specops.load_vocab(args.vocab, tokenizer, args.vocab_size) if args.vocab else None
+    tokenizers = target_tokenizer, tokenizer
+    return specops.ModelDrafter(model, vocab=tokens, tokenizers=tokenizers, match=args.match or "tokens")
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -54,11 +77,12 @@ def generate(args: argparse.Namespace) -> None:
         note(f"specops: {args.prompt} is taken as the prompt itself. To read that file, pass --prompts")
     if not args.temperature and (args.top_k > 1 or args.top_p < 1 or args.min_p > 0 or args.seed):
         note("specops: decoding is greedy, so the other sampling flags do nothing. To sample, pass --temperature")
+    if args.drafter in NAMED_DRAFTERS and (args.vocab or args.match):
+        raise ValueError("--vocab and --match are for a draft model: name one with --drafter")
+    if args.vocab_size is not None and not args.vocab:
+        raise ValueError("--vocab-size needs --vocab")
     model, tokenizer = load_model(args.model, args.device), load_tokenizer(args.model)
-    named = {"auto": "auto", "none": None}
-    decoder = specops.Decoder(
-        model, named[args.drafter] if args.drafter in named else load_model(args.drafter, args.device)
-    )
+    decoder = specops.Decoder(model, make_drafter(args, tokenizer))
     streams = []
     for number, prompt in enumerate(prompts, 1):
         try:
@@ -99,4 +123,4 @@ def report_errors(command: Callable[[], None]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
-    return report_errors(lambda: generate(args))
+    return report_errors(lambda: args.run(args))

@@ -3,9 +3,10 @@
 import codecs
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
+
+from specops.cli.display import note
 
 MAX_BYTES = 64 << 20
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -38,17 +39,29 @@ def read_prompts(path: Path) -> list[str]:
     return [_prompt_in(_parse(line, path, number), f"{path}, line {number}") for number, line in numbered]
 
 
+def marked_encoding(start: bytes) -> str | None:
+    return next((encoding for mark, encoding in MARKS.items() if start.startswith(mark)), None)
+
+
+def refuse_nul(text: str, path: Path) -> None:
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL characters, so it is binary or unmarked UTF-16: save it as UTF-8")
+
+
+def note_windows_1252(path: Path) -> None:
+    note(f"specops: {path} is not UTF-8, so it is read as Windows-1252")
+
+
 def _decode(data: bytes, path: Path) -> str:
-    marked = next((encoding for mark, encoding in MARKS.items() if data.startswith(mark)), None)
+    marked = marked_encoding(data)
     for encoding in [marked] if marked else ["utf-8", "windows-1252"]:
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             continue
-        if "\0" in text:
-            raise ValueError(f"{path} holds NUL characters, so it is binary or unmarked UTF-16: save it as UTF-8")
+        refuse_nul(text, path)
         if encoding == "windows-1252":
-            print(f"specops: {path} is not UTF-8, so it is read as Windows-1252", file=sys.stderr)
+            note_windows_1252(path)
         return text
     raise ValueError(f"{path} is not text in an encoding that can be told from its bytes: save it as UTF-8")
 

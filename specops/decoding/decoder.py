@@ -12,11 +12,11 @@ from specops.decoding.cache import PagedCache
 from specops.decoding.controls import Controls
 from specops.decoding.drafter import Draft, Drafter, NoDrafter
 from specops.decoding.model_drafter import ModelDrafter
-from specops.decoding.request import Request, Sampling, make_requests, token_ids
+from specops.decoding.request import Request, Sampling, make_requests, token_ids, whole_number
 from specops.decoding.runner import Runner
 from specops.decoding.trees import Trees, pack
 from specops.ops.kv_cache import kv_compact
-from specops.ops.tree import tree_mask
+from specops.ops.tree import gather_path, tree_mask
 from specops.ops.verify import verify
 
 
@@ -35,7 +35,11 @@ class Decoder:
 
     def __init__(self, model: Any, drafter: Any = "auto") -> None:
         self._runner = Runner(model)
-        self._drafter = _make_drafter(drafter, self._runner.vocabulary)
+        self._drafter = _make_drafter(drafter)
+        layers = model.config.num_hidden_layers
+        self._runner.hidden_layers = [
+            whole_number("each of hidden_layers", layer, -layers - 1, layers) for layer in self._drafter.hidden_layers
+        ]
         self._model = model
         self._batch: object = None
 
@@ -55,7 +59,7 @@ class Decoder:
         frequency_penalty: float = 0.0,
         grammar: Any = None,
     ) -> list[Generation]:
-        """Decodes the prompts as one ragged batch. A seed gives the same text whatever the drafter and the batch.
+        """Decodes the prompts as one ragged batch. A seed gives one text whatever the batch and the fixed drafts.
 
         `seed` is one number for all prompts, or one for each. `stop_tokens=None` means the model's own.
         `grammar` is an XGrammar `CompiledGrammar` for all prompts, or a list with one or None for each.
@@ -118,9 +122,11 @@ class Decoder:
             requests, advance = [request for request in requests if request.room], self._step
 
     def _prefill(self, requests: list[Request], cache: PagedCache, controls: Controls) -> list[list[int]]:
-        logits = self._runner.read(cache, {request.index: (0, request.tokens) for request in requests})
+        logits, states = self._runner.read(cache, {request.index: (0, request.tokens) for request in requests})
         emitted, _, _ = self._emit(requests, self._pack(requests, [Draft()] * len(requests)), logits, controls)
         self._drafter.start(requests)
+        if states is not None:
+            self._drafter.observe_hidden(requests, states.split([request.prompt_length for request in requests]))
         return emitted
 
     def _step(self, requests: list[Request], cache: PagedCache, controls: Controls) -> list[list[int]]:
@@ -129,10 +135,15 @@ class Decoder:
         prefixes = [len(request.tokens) - 1 for request in requests]
         step = self._runner.plan(cache, [request.index for request in requests], prefixes, trees.bounds, mask)
         # Each layer calls kv_append and tree_attention: see runner.attend.
-        logits = self._runner.logits(step, trees.tokens, step.prefix_lens[trees.owners] + depth)
+        logits, states = self._runner.run(step, trees.tokens, step.prefix_lens[trees.owners] + depth)
         emitted, path, lengths = self._emit(requests, trees, logits, controls)
         kv_compact(cache.tensors(), step.block_table, step.prefix_lens, path, lengths)
         self._drafter.observe(emitted, logits)
+        if states is not None:
+            accepted = gather_path(states, trees.cu_nodes, path[:, : max(map(len, emitted))], lengths)
+            self._drafter.observe_hidden(
+                requests, [rows[: len(run)] for rows, run in zip(accepted, emitted, strict=True)]
+            )
         return emitted
 
     def _pack(self, requests: list[Request], drafts: Sequence[Draft]) -> Trees:
@@ -141,8 +152,9 @@ class Decoder:
     def _emit(
         self, requests: list[Request], trees: Trees, logits: Tensor, controls: Controls
     ) -> tuple[list[list[int]], Tensor, Tensor]:
+        options = controls.arguments(requests, trees) | trees.drawn
         tokens, path, lengths, status = verify(
-            logits, trees.tokens, trees.parents, trees.cu_nodes, trees.max_nodes, **controls.arguments(requests, trees)
+            logits, trees.tokens, trees.parents, trees.cu_nodes, trees.max_nodes, **options
         )
         emitted = [[token for token in run if token >= 0] for run in tokens.tolist()]
         for request, run, state in zip(requests, emitted, status.tolist(), strict=True):
@@ -159,13 +171,13 @@ class Decoder:
         return emitted, path, lengths
 
 
-def _make_drafter(drafter: Any, vocabulary: int) -> Drafter:
+def _make_drafter(drafter: Any) -> Drafter:
     if drafter is None:
         return NoDrafter()
     if isinstance(drafter, Drafter):
         return drafter
     if isinstance(drafter, torch.nn.Module):
-        return ModelDrafter(drafter, vocabulary)
+        return ModelDrafter(drafter)
     if drafter == "auto":
         return AutoDrafter()
     raise ValueError(f'drafter must be "auto", None, a transformers model or a specops.Drafter, got {drafter!r}')

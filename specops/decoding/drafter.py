@@ -1,6 +1,7 @@
 """What the loop asks of a drafter."""
 
 import abc
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,14 +16,27 @@ class Draft:
 
     `parents[i]` is the index in `tokens` of the guess that `tokens[i]` follows, below `i`; or -1 if it follows the
     last token itself. Without `parents`, the guesses are a chain.
+
+    `drawn_from` claims that each node's children were drawn in their order, without replacement, into a shape settled
+    beforehand. It is token ids and their weights, each `[1 + len(tokens), k]`: the last token's row, then the guesses'.
     """
 
     tokens: Sequence[int] = ()
     parents: Sequence[int] | None = None
+    drawn_from: tuple[Tensor, Tensor] | None = None
+
+    @staticmethod
+    def unpack(tokens: Tensor, parents: Tensor, cu_nodes: Tensor) -> list["Draft"]:
+        """A draft for each of the packed trees that `tree_select` gives. It waits for the device."""
+        all_tokens, all_parents = tokens.tolist(), (parents - 1).tolist()
+        spans = itertools.pairwise(cu_nodes.tolist())
+        return [Draft(all_tokens[root + 1 : end], all_parents[root + 1 : end]) for root, end in spans]
 
 
 class Drafter(abc.ABC):
-    """Subclass it and write `propose`. Drafts change the speed, never the text."""
+    """Subclass it and write `propose`. Drafts change the speed, and unless they claim to be drawn, never the text."""
+
+    hidden_layers: Sequence[int] = ()  # the entries of transformers' `hidden_states` to hand to `observe_hidden`
 
     def start(self, requests: Sequence[Request]) -> None:  # noqa: B027
         """Called once a batch, after the prefill, with all its requests."""
@@ -35,6 +49,12 @@ class Drafter(abc.ABC):
         """What came of the last proposal: each request's new tokens, and `[nodes, V]` logits.
 
         Request by request, the rows are the target's after its last token, then after each of its guesses.
+        """
+
+    def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:  # noqa: B027
+        """With `hidden_layers`: the target's states at each request's prompt, and after each step at its accepted path.
+
+        Each is `[tokens, len(hidden_layers), H]`, and ends at the token before the request's last.
         """
 
 

@@ -1,71 +1,119 @@
-"""Chains drafted by a smaller model."""
+"""Trees drafted by a smaller model."""
 
+import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from specops.decoding.cache import PagedCache
-from specops.decoding.drafter import Draft, Drafter
-from specops.decoding.request import Request, sampling_controls
-from specops.decoding.runner import Runner
-from specops.ops.sampling import draw_children
+import torch
+from torch import Tensor
 
-MAX_DEPTH = 6
-LEAST_CONFIDENCE = 0.4  # a chain ends once the small model gives it less than this
+from specops.decoding.drafter import Draft, Drafter
+from specops.decoding.head import Head
+from specops.decoding.levels import LevelReader
+from specops.decoding.request import Request, token_ids
+from specops.decoding.shapes import DynamicShape, Grown, PlannedShape
+from specops.decoding.translation import Translator, as_sequences
+from specops.ops.candidates import tree_merge, tree_select
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, model: Any, target_vocabulary: int) -> None:
-        self.runner = Runner(model)
-        self.target_vocabulary = target_vocabulary
-        self.start([])
+    """Drafts level by level with a smaller transformers model, which has a paged cache of its own.
+
+    Args:
+        model: of any type that `Decoder` runs. It is left as it was.
+        vocab: the only tokens of its own that its head scores, as from `specops.load_vocab`. By default, all.
+        prompt_tokens: whether `vocab` gains the tokens that the batch's texts hold after the prefill.
+        nodes, depth, width: a dynamic tree: each level expands its best `width` nodes, and the best `nodes` are kept.
+        tree: in their place, the parents of one static tree, as from `specops.plan_tree`.
+        drawn: when sampling, draws that tree's children. The text then has the right law, but depends on the drafter.
+        tokenizers: the target's and the model's, if they may differ.
+        match: for different ones: "tokens" proposes only those that both have, and "text" encodes its guesses anew.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        vocab: Sequence[int] | Tensor | None = None,
+        prompt_tokens: bool = True,
+        nodes: int = 8,
+        depth: int = 4,
+        width: int = 2,
+        tree: Sequence[int] | None = None,
+        drawn: bool = False,
+        tokenizers: tuple[Any, Any] | None = None,
+        match: str = "tokens",
+    ) -> None:
+        if match not in ("tokens", "text"):
+            raise ValueError(f'match must be "tokens" or "text", got {match!r}')
+        if drawn and (tree is None or match == "text"):
+            raise ValueError('drawn needs a static tree and match="tokens": pruned or re-encoded draws would be biased')
+        self._reader, self._layer = LevelReader(model), model.get_output_embeddings()
+        self._device, rows = self._reader.body.device, len(self._layer.weight)
+        self._shape = DynamicShape(nodes, depth, width) if tree is None else PlannedShape(tree, drawn, self._device)
+        self._vocab = None if vocab is None else torch.tensor(token_ids("vocab", vocab, rows), dtype=torch.int64)
+        self._prompt_tokens = prompt_tokens
+        self._translator = _translator(tokenizers)
+        self._by_text = self._translator is not None and match == "text"
+        self._shared = self._translator.intersection(rows) if self._translator and not self._by_text else None
 
     def start(self, requests: Sequence[Request]) -> None:
-        self.cache = PagedCache(self.runner.device, (request.likely_length for request in requests))
-        # For each request: how many of its tokens are cached, and the guesses cached after them.
-        self.cached: dict[int, tuple[int, list[int]]] = {}
+        self._reader.start([request.likely_length for request in requests])
+        if self._translator:
+            self._translator.settled.clear()
+        own = torch.arange(len(self._layer.weight))
+        proposed = own if self._shared is None else self._shared
+        # Sister models often pad their vocabularies to different sizes.
+        usable = (proposed >= 0) & ((proposed < requests[0].vocabulary) | self._by_text)
+        if self._vocab is not None:
+            prompts = [torch.tensor(self._text_of(request)) for request in requests if self._prompt_tokens]
+            usable &= torch.isin(own, torch.cat([self._vocab, *prompts]))
+        if not usable.any():
+            raise ValueError("the draft model can propose nothing: none of the tokens that it scores is the target's")
+        rows, shared = (None if usable.all() else own[usable].to(self._device)), self._shared
+        self._head = Head(self._layer, rows, None if shared is None else shared.to(self._device))
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        chains: dict[int, list[int]] = {request.index: [] for request in requests}
-        for finished in self.cached.keys() - chains.keys():
-            self.cache.release(finished)
-            del self.cached[finished]
-        unread = {request.index: self._unread(request) for request in requests}
-        confidence = dict.fromkeys(chains, 1.0)
-        growing = list(requests)
-        for depth in range(MAX_DEPTH):
-            growing = [
-                request
-                for request in growing
-                if confidence[request.index] >= LEAST_CONFIDENCE
-                and depth < min(request.room - 1, self.runner.positions - len(request.tokens) + 1)
-            ]
-            if not growing:
-                break
-            guesses = self._guess(growing, {request.index: unread[request.index] for request in growing}, depth)
-            for request, (token, probability) in zip(growing, guesses, strict=True):
-                chain = chains[request.index]
-                self.cached[request.index] = len(request.tokens), chain.copy()
-                unread[request.index] = len(request.tokens) + depth, [token]
-                confidence[request.index] *= probability if token >= 0 else 0
-                chain += [token] * (token >= 0)
-        return [Draft(chain) for chain in chains.values()]
+        depth = min(self._shape.depth, max(request.room for request in requests) - 1)
+        if depth < 1:
+            return [Draft()] * len(requests)
+        texts = {request.index: self._text_of(request) for request in requests}
+        self._head.aim_at([] if self._by_text else requests)  # the target's noise is keyed by the target's tokens
+        hidden = self._reader.roots(texts, depth, self._shape.slots)
+        grown = self._shape.grow(self._reader, self._head, hidden, depth)
+        tokens, parents, cu_nodes, source = tree_select(grown.scores, grown.tokens, grown.parents, self._shape.nodes)
+        drafts = Draft.unpack(tokens, parents, cu_nodes)
+        if grown.laws is None and not self._by_text:
+            return drafts
+        kept = [source[root:end].long() for root, end in itertools.pairwise(cu_nodes.tolist())]
+        if grown.laws is None:
+            return self._reencode(requests, list(texts.values()), drafts, grown, kept)
+        ids, weights = grown.laws
+        laws = [(ids[request, nodes], weights[request, nodes]) for request, nodes in enumerate(kept)]
+        return [dataclasses.replace(draft, drawn_from=law) for draft, law in zip(drafts, laws, strict=True)]
 
-    def _unread(self, request: Request) -> tuple[int, list[int]]:
-        length, guesses = self.cached.get(request.index, (0, []))
-        for guess, token in zip(guesses, request.tokens[length:-1], strict=False):
-            if guess != token:
-                break
-            length += 1
-        # Sister models often pad their vocabularies to different sizes.
-        return length, [min(token, self.runner.vocabulary - 1) for token in request.tokens[length:]]
+    def _text_of(self, request: Request) -> list[int]:
+        text = self._translator.text_of(request) if self._translator else request.tokens.copy()
+        most = self._reader.body.vocabulary - 1
+        return text if max(text) <= most else [min(token, most) for token in text]
 
-    def _guess(
-        self, requests: Sequence[Request], unread: dict[int, tuple[int, list[int]]], depth: int
-    ) -> list[tuple[int, float]]:
-        """Each request's next token (-1 after a NaN) and its probability."""
-        logits = self.runner.read(self.cache, unread)[:, : self.target_vocabulary]
-        # Drawn with the very noise that the target will use, so the two agree far more often than by chance.
-        controls = sampling_controls(requests, logits.device)
-        depths = self.runner.tensor([depth] * len(requests))
-        tokens, logprobs, _ = draw_children(logits, 1, depths=depths, **controls)
-        return list(zip(tokens.flatten().tolist(), logprobs.exp().flatten().tolist(), strict=True))
+    def _reencode(
+        self, requests: Sequence[Request], texts: list[list[int]], drafts: list[Draft], grown: Grown, kept: list[Tensor]
+    ) -> list[Draft]:
+        assert self._translator
+        runs = list(map(self._translator.reencode, requests, texts, drafts))
+        scores = [row[nodes[1:]].tolist() for row, nodes in zip(grown.scores, kept, strict=True)]
+        roots = torch.zeros(len(requests), 1, dtype=torch.int32)
+        *merged, _ = tree_merge(roots.float(), roots, roots - 1, *as_sequences(runs, scores, requests[0].vocabulary))
+        return Draft.unpack(*tree_select(merged[0], merged[1], merged[2], self._shape.nodes)[:3])
+
+
+def _translator(tokenizers: Any) -> Translator | None:
+    if tokenizers is None:
+        return None
+    if not isinstance(tokenizers, tuple | list) or [hasattr(each, "get_vocab") for each in tokenizers] != [True, True]:
+        raise TypeError(f"tokenizers must be the target's and the draft model's, got {tokenizers!r:.80}")
+    target, own = (tokenizer.get_vocab() for tokenizer in tokenizers)
+    # Sister models may differ in a few added tokens.
+    return None if target.items() <= own.items() or own.items() <= target.items() else Translator(*tokenizers)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops._library import MAX_POSITIONS
+from specops._library import MAX_POSITIONS, MAX_VOCABULARY
 
 LIKELY_TOKENS = 512  # a huge max_new_tokens often means "until it stops"
 
@@ -49,6 +49,7 @@ class Request:
     sampling: Sampling
     seed: int
     grammar: Any = None  # XGrammar's CompiledGrammar
+    vocabulary: int = MAX_VOCABULARY  # the target's size
 
     @property
     def likely_length(self) -> int:
@@ -92,10 +93,14 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
+def as_list(name: str, what: str, values: Any) -> Sequence[Any]:
+    if not _is_list(values := _plain(values)):
+        raise TypeError(f"{name} must be a list of {what}, got {type(values).__name__}")
+    return values
+
+
 def token_ids(name: str, values: Any, vocabulary: int) -> list[int]:
-    values = _plain(values)
-    if not _is_list(values):
-        raise TypeError(f"{name} must be a list of token ids, got {type(values).__name__}")
+    values = as_list(name, "token ids", values)
     return [whole_number(f"{name}[{i}]", value, 0, vocabulary - 1) for i, value in enumerate(values)]
 
 
@@ -118,9 +123,7 @@ def _check_grammar(grammar: Any, vocabulary: int) -> None:
 def make_requests(
     prompts: Any, max_new_tokens: Any, sampling: Sampling, seed: Any, grammar: Any, vocabulary: int, positions: int
 ) -> list[Request]:
-    prompts, seed = _plain(prompts), _plain(seed)
-    if not _is_list(prompts):
-        raise TypeError(f"prompts must be a list of token-id lists, got {type(prompts).__name__}")
+    prompts, seed = as_list("prompts", "token-id lists", prompts), _plain(seed)
     room = whole_number("max_new_tokens", max_new_tokens, 0, MAX_POSITIONS)
     seeds, grammars = _each("seed", "number", seed, len(prompts)), _each("grammar", "grammar", grammar, len(prompts))
     requests = []
@@ -136,5 +139,5 @@ def make_requests(
         unsigned = whole_number("seed", seeds[index], -(2**63), 2**64 - 1) % 2**64
         _check_grammar(grammars[index], vocabulary)
         signed = unsigned - (unsigned >> 63 << 64)
-        requests.append(Request(index, tokens, len(tokens), room, sampling, signed, grammars[index]))
+        requests.append(Request(index, tokens, len(tokens), room, sampling, signed, grammars[index], vocabulary))
     return requests

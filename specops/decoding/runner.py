@@ -15,6 +15,8 @@ from specops.ops.kv_cache import kv_append
 
 PREFILL_ROWS = {"cpu": 512, "cuda": 4096}
 
+Output = tuple[Tensor, Tensor | None]  # logits; and if any were asked for, `[rows, layers, H]` hidden states
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -25,6 +27,7 @@ class Pass:
     prefix_lens: Tensor
     cu_nodes: Tensor
     mask: Tensor | None
+    append_at: Tensor  # the prefix's length, plus the nodes of the tree that are stored already
 
 
 def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, **options: Any) -> tuple[Tensor, None]:
@@ -34,7 +37,7 @@ def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *
     step: Pass = options["specops_pass"]
     q, k, v = (rows[0].transpose(0, 1) for rows in (q, k, v))
     k_cache, v_cache = step.cache.layer(module.layer_idx, k, v)
-    kv_append(k, v, k_cache, v_cache, step.block_table, step.prefix_lens, step.cu_nodes)
+    kv_append(k, v, k_cache, v_cache, step.block_table, step.append_at, step.cu_nodes)
     out, _ = tree_attention(
         q, k_cache, v_cache, step.block_table, step.prefix_lens, step.cu_nodes, step.mask,
         scale=options["scaling"], window=options.get("sliding_window") or 0, softcap=options.get("softcap") or 0.0,
@@ -52,6 +55,7 @@ class Runner:
         self.device: torch.device = model.device
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
         self.positions = twin.position_limit(model.config)
+        self.hidden_layers: list[int] = []
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
@@ -65,29 +69,37 @@ class Runner:
         mask: Tensor | None = None,
     ) -> Pass:
         ends = [prefix + cu_nodes[b + 1] - cu_nodes[b] for b, prefix in enumerate(prefixes)]
-        return Pass(cache, cache.block_table(owners, ends), self.tensor(prefixes), self.tensor(cu_nodes), mask)
+        prefix_lens = self.tensor(prefixes)
+        return Pass(cache, cache.block_table(owners, ends), prefix_lens, self.tensor(cu_nodes), mask, prefix_lens)
 
-    def logits(self, step: Pass, tokens: Tensor, positions: Tensor, rows: Tensor | None = None) -> Tensor:
-        """Stores the nodes' keys and values, and gives the logits after each, or only after `rows`."""
-        # Only a node too deep to be emitted can pass the limit.
-        positions = positions.clamp(max=self.positions - 1)
-        return self.model(
-            input_ids=tokens[None], position_ids=positions[None], logits_to_keep=0 if rows is None else rows,
-            use_cache=False, return_dict=True, specops_pass=step,
-        ).logits[0]  # fmt: skip
+    def run(self, step: Pass, tokens: Tensor, positions: Tensor, rows: Tensor | None = None) -> Output:
+        """Stores the nodes' keys and values. Gives the logits after each or after `rows`, and the states of all."""
+        wanted = {"logits_to_keep": 0 if rows is None else rows, "output_hidden_states": bool(self.hidden_layers)}
+        output = self._forward(self.model, step, tokens, positions, **wanted)
+        states = [output.hidden_states[layer][0] for layer in self.hidden_layers]
+        return output.logits[0], torch.stack(states, 1) if states else None
 
-    def read(self, cache: PagedCache, chains: Mapping[int, tuple[int, Sequence[int]]]) -> Tensor:
-        """Reads each owner's (prefix length, further tokens), and gives the logits after the last token of each."""
+    def read(self, cache: PagedCache, chains: Mapping[int, tuple[int, Sequence[int]]]) -> Output:
+        """Reads each owner's (prefix length, further tokens). The logits are after the last token of each."""
         rows = (
             (owner, prefix + i, token, i + 1 == len(tokens))
             for owner, (prefix, tokens) in chains.items()
             for i, token in enumerate(tokens)
         )
-        logits = []
+        outputs = []
         while chunk := list(itertools.islice(rows, PREFILL_ROWS[self.device.type])):
             owners, positions, tokens, is_last = zip(*chunk, strict=True)
             starts = [i for i, owner in enumerate(owners) if i == 0 or owner != owners[i - 1]]
             step = self.plan(cache, [owners[i] for i in starts], [positions[i] for i in starts], [*starts, len(chunk)])
             last_rows = self.tensor([i for i, last in enumerate(is_last) if last])
-            logits.append(self.logits(step, self.tensor(tokens), self.tensor(positions), last_rows))
-        return torch.cat(logits)
+            outputs.append(self.run(step, self.tensor(tokens), self.tensor(positions), last_rows))
+        logits, states = zip(*outputs, strict=True)
+        return torch.cat(logits), torch.cat(states) if self.hidden_layers else None
+
+    def _forward(self, module: Any, step: Pass, tokens: Tensor, positions: Tensor, **options: Any) -> Any:
+        # Only a node too deep to be emitted can pass the limit.
+        positions = positions.clamp(max=self.positions - 1)
+        return module(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, return_dict=True, specops_pass=step,
+            **options,
+        )  # fmt: skip

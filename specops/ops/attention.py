@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops._library import ops
+from specops._library import ops, use_triton
 
 
 def tree_attention(
@@ -53,12 +53,4 @@ def _tree_attention_fake(
     return q.new_empty((*q.shape[:2], v_cache.shape[3])), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
-def tree_attention_in_triton(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    ops._check_tree_attention.default(*args, **kwargs)
-    from specops._triton.attention import launch
-
-    return launch(*args, **kwargs)
-
-
-_cuda_kernels = torch.library.Library("specops", "IMPL", "CUDA")
-_cuda_kernels.impl("tree_attention", tree_attention_in_triton)
+tree_attention_in_triton = use_triton("tree_attention", "attention")

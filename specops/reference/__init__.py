@@ -1,8 +1,10 @@
 """Plain PyTorch twins of the ops, with the same arguments and checks. Written to be read, not to be fast."""
 
 from specops.reference.attention import tree_attention
+from specops.reference.candidates import tree_grow, tree_merge, tree_select
 from specops.reference.kv_cache import kv_append, kv_compact
 from specops.reference.linear import linear
+from specops.reference.lm_head import lm_head_topk
 from specops.reference.sampling import draw_children, token_logprobs
 from specops.reference.tree import gather_path, tree_mask
 from specops.reference.verify import verify
@@ -13,8 +15,12 @@ __all__ = [
     "kv_append",
     "kv_compact",
     "linear",
+    "lm_head_topk",
     "token_logprobs",
     "tree_attention",
+    "tree_grow",
     "tree_mask",
+    "tree_merge",
+    "tree_select",
     "verify",
 ]

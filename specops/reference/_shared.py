@@ -1,9 +1,11 @@
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from specops._library import ops
 
@@ -46,6 +48,12 @@ def slots(table_row: Tensor, positions: Tensor, page_size: int) -> tuple[Tensor,
     return table_row[positions // page_size].long(), positions % page_size
 
 
+def pack_bits(flags: Tensor) -> Tensor:
+    """bool `[..., N]` to int32 `[..., ceil(N / 32)]`, lowest bit first."""
+    padded = pad(flags.long(), (0, -flags.shape[-1] % 32))
+    return (padded.unflatten(-1, (padded.shape[-1] // 32, 32)) << padded.new_tensor(range(32))).sum(-1).int()
+
+
 def unpack_bits(words: Tensor) -> Tensor:
     """int32 `[..., W]` to bool `[..., 32 * W]`, lowest bit first."""
     return (words[..., None] >> words.new_tensor(range(32)) & 1).flatten(-2).bool()
@@ -54,3 +62,9 @@ def unpack_bits(words: Tensor) -> Tensor:
 def per_head(scale: Tensor | None) -> Tensor | float:
     """A scale that broadcasts over `[..., heads, dim]`."""
     return 1.0 if scale is None else scale.float().reshape(-1, 1)
+
+
+def best(scores: Tensor, count: int) -> list[int]:
+    """The indices of the highest scores above -inf. The lowest index wins a tie."""
+    order = scores.argsort(descending=True, stable=True)[:count]
+    return order[scores[order] > -math.inf].tolist()

@@ -3,17 +3,10 @@ import math
 import torch
 from torch import Tensor
 
+from specops._library import MAX_VOCABULARY
 from specops.reference import noise
-from specops.reference._shared import checked, unpack_bits
+from specops.reference._shared import best, checked, unpack_bits
 from specops.reference.law import Controls, log_law
-
-MAX_VOCABULARY = 2**22
-
-
-def _best(scores: Tensor, count: int) -> list[int]:
-    """The lowest index wins a tie."""
-    order = scores.argsort(descending=True, stable=True)[:count]
-    return order[scores[order] > -math.inf].tolist()
 
 
 def _with_repeats(distinct: list[int], law: Tensor, count: int, key: int) -> list[int]:
@@ -61,12 +54,12 @@ def draw_children(
         law = log_law(row, 1) if controls.is_greedy else controls.log_law(row)
         seed, position, node = (controls.own(name, 0) for name in ("seeds", "positions", "nodes"))
         if controls.is_greedy:
-            columns = _best(row.masked_fill(law == -math.inf, -math.inf), k)
+            columns = best(row.masked_fill(law == -math.inf, -math.inf), k)
         elif drawn == "fixed":
             key = noise.stream_key(seed, position + controls.own("depths", 0), noise.FIXED, 0)
-            columns = _best(law + noise.gumbel(key, ids), k)
+            columns = best(law + noise.gumbel(key, ids), k)
         else:
-            columns = _best(law + noise.gumbel(noise.stream_key(seed, position, noise.DRAFT, node), ids), k)
+            columns = best(law + noise.gumbel(noise.stream_key(seed, position, noise.DRAFT, node), ids), k)
             if drawn == "with_replacement":
                 columns = _with_repeats(columns, law.exp(), k, noise.stream_key(seed, position, noise.REPEAT, node))
             floors[index] = row[law > -math.inf].min()
@@ -113,9 +106,9 @@ def token_logprobs(
                 logprobs[request, step] = math.nan
                 continue
             law = controls.log_law(row) if controls.own("temperature", 0) > 0 else log_law(row, 1)
-            order = _best(row.masked_fill(law == -math.inf, -math.inf), len(row))
+            order = best(row.masked_fill(law == -math.inf, -math.inf), len(row))
             logprobs[request, step], ranks[request, step] = law[token], order.index(token) + 1 if token in order else 0
-            best = order[:n]
-            top_tokens[request, step, : len(best)] = top_tokens.new_tensor(best)
-            top_logprobs[request, step, : len(best)] = law[best]
+            likeliest = order[:n]
+            top_tokens[request, step, : len(likeliest)] = top_tokens.new_tensor(likeliest)
+            top_logprobs[request, step, : len(likeliest)] = law[likeliest]
     return logprobs, ranks, top_tokens, top_logprobs

@@ -3,7 +3,7 @@ import bisect
 import torch
 from torch import Tensor
 
-from specops.reference._shared import checked, request_rows
+from specops.reference._shared import checked, pack_bits, request_rows
 
 
 @checked
@@ -20,8 +20,7 @@ def tree_mask(parents: Tensor, cu_nodes: Tensor, max_nodes: int) -> tuple[Tensor
         line = _line_to_prefix(parent_of, span, row - span.start) if span and row in span[:max_nodes] else []
         ancestors[row, line] = True
         depth[row] = len(line) - 1
-    mask = (ancestors.view(rows, words, 32).long() << torch.arange(32)).sum(-1).int()
-    return mask.to(parents.device), depth.to(parents.device)
+    return pack_bits(ancestors).to(parents.device), depth.to(parents.device)
 
 
 @checked

@@ -1,0 +1,135 @@
+"""`python -m bench.vocab_sweep QUESTIONS.jsonl`: what a reduced head costs and saves, by its size, on Spec-Bench."""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+import specops
+from bench.spec_bench import first_prompts
+from bench.ways import by_specops
+from specops.cli.display import Speed
+from specops.cli.main import main, report_errors
+from specops.cli.models import encode, load_model, load_tokenizer
+from specops.decoding import head
+
+PLAIN = "no drafter"
+
+
+class HeadClock:
+    """Times the head where the drafter calls it, with the caches as the model's layers leave them."""
+
+    def __init__(self):
+        self.seconds, self.way = defaultdict(list), None
+        head.lm_head_topk = self
+
+    def __call__(self, *args, **kwargs):
+        began = time.perf_counter()
+        results = specops.lm_head_topk(*args, **kwargs)
+        self.seconds[self.way].append(time.perf_counter() - began)
+        return results
+
+
+def rank(args, tested, tokenizer):
+    """From the other questions, and the target's answers to some of them."""
+    others = [pair for pair in first_prompts(args.questions, None) if pair not in tested]
+    short = sorted((text for _, text in others), key=len)[: 2 * args.answers : 2]
+    with tempfile.TemporaryDirectory() as name:
+        corpus, prompts, ranking = (Path(name) / file for file in ("corpus.jsonl", "prompts.jsonl", "ranking.json"))
+        corpus.write_text("\n".join(json.dumps(text) for _, text in others))
+        prompts.write_text("\n".join(map(json.dumps, short)))
+        flags = ["--model", args.model, "--prompts", prompts, "--max-new-tokens", 128, "--output", ranking]
+        if main(["vocab", *map(str, [corpus, *flags])]):
+            raise ValueError("ranking failed")
+        return specops.load_vocab(ranking, tokenizer, len(tokenizer))
+
+
+def plot(rows, path):
+    from matplotlib import pyplot
+
+    figure, panels = pyplot.subplots(1, 4, figsize=(12, 3), layout="constrained")
+    sizes = [row for row in rows if isinstance(row, int)]
+    for column, (panel, title) in enumerate(
+        zip(panels, ("output covered, %", "tokens a step", "head, ms a level", "tokens a second"), strict=True), 1
+    ):
+        panel.plot(sizes, [rows[size][column] for size in sizes], "o-", label="with the prompt's tokens")
+        panel.set(title=title, xscale="log", xlabel="tokens in the subset")
+        panel.set_xticks(sizes, [f"{size / 1024:g}K" for size in sizes])
+        panel.minorticks_off()
+        panel.grid(alpha=0.3)
+    panels[0].plot(sizes, [rows[size][0] for size in sizes], "o--", label="the subset alone")
+    panels[0].legend()
+    panels[3].legend(handles=[panels[3].axhline(rows[PLAIN][4], color="grey", linestyle="--", label=PLAIN)])
+    for panel in panels[1:]:
+        panel.set_ylim(0, panel.get_ylim()[1] * 1.1)
+    figure.savefig(path, dpi=90)
+
+
+def run(args):
+    tested = first_prompts(args.questions, args.prompts_per_task)
+    model, tokenizer, small = load_model(args.model), load_tokenizer(args.model), load_model(args.drafter)
+    prompts, order = [encode(tokenizer, text) for _, text in tested], rank(args, tested, tokenizer)
+    sizes = [len(order) // part for part in (48, 12, 4, 2, 1)]
+    drafters = {PLAIN: None} | {size: specops.ModelDrafter(small, vocab=order[:size]) for size in sizes}
+
+    others = [
+        encode(tokenizer, text)
+        for pair in first_prompts(args.questions, None)
+        if pair not in tested
+        for text in pair[1:]
+    ]
+    measured = specops.measure_drafter(model, drafters[sizes[2]], sorted(others, key=len)[:160:20], max_nodes=32)
+    plan = specops.plan_tree(*measured)
+    print(f"\n{measured}\n{plan}\n")
+    drafters["planned tree, a quarter"] = specops.ModelDrafter(small, vocab=order[: sizes[2]], tree=plan.parents)
+    foreign, tokenizers = load_model(args.foreign), (tokenizer, load_tokenizer(args.foreign))
+    for match in ("tokens", "text"):
+        drafters[f"{args.foreign}, by {match}"] = specops.ModelDrafter(foreign, tokenizers=tokenizers, match=match)
+
+    ways = {way: by_specops(model, drafter) for way, drafter in drafters.items()}
+    clock, speeds, outputs = HeadClock(), defaultdict(Speed), defaultdict(list)
+    for number, prompt in enumerate(prompts, 1):  # the ways take turns, so that a busy moment slows them all
+        print(f"prompt {number} of {len(prompts)}", file=sys.stderr)
+        for clock.way, decode in ways.items():
+            timer = decode(prompt, args.new_tokens)
+            speeds[clock.way] += timer.speed
+            outputs[clock.way].append(timer.tokens)
+    if wrong := [way for way in ways if outputs[way] != outputs[PLAIN]]:
+        raise ValueError(f"the text changed with {wrong}")
+
+    def covered(size, extras):
+        hits = [
+            torch.isin(torch.tensor(run), torch.cat([order[:size], torch.tensor(extra)]))
+            for run, extra in zip(outputs[PLAIN], extras, strict=True)
+        ]
+        return 100 * torch.cat(hits).float().mean().item()
+
+    print(
+        "| drafter | covered, % | with the prompt's | tokens a step | head, ms | tokens a second |\n" + "|---" * 6 + "|"
+    )
+    rows = {}
+    for way, speed in speeds.items():
+        coverage = [covered(way, extras) if way in sizes else None for extras in ([[]] * len(prompts), prompts)]
+        head_ms = 1e3 * statistics.median(clock.seconds[way]) if clock.seconds[way] else None
+        rows[way] = *coverage, speed.tokens / speed.steps, head_ms, speed.rate
+        print(f"| {way} | " + " | ".join("" if value is None else f"{value:.2f}" for value in rows[way]) + " |")
+    plot(rows, args.plot)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--foreign", default="distilbert/distilgpt2", help="a drafter with another tokenizer")
+    parser.add_argument("--prompts-per-task", type=int, default=2)
+    parser.add_argument("--new-tokens", type=int, default=96)
+    parser.add_argument("--answers", type=int, default=80, help="how many of the target's go into the ranking")
+    parser.add_argument("--plot", type=Path, default=Path("docs/vocab_sweep.png"))
+    raise SystemExit(report_errors(lambda: run(parser.parse_args())))

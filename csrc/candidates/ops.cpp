@@ -1,0 +1,226 @@
+#include "candidates/candidates.h"
+#include "common/batch_checks.h"
+#include "common/call.h"
+
+namespace specops {
+namespace {
+
+constexpr int64_t kMaxEntries = 1 << 30;  // of the whole batch; leaves kernels room to step past a 32-bit count
+
+// Every op here starts with a batch of candidates.
+struct CandidatesCall : Call {
+  using Call::Call;
+
+  Tensor scores = tensor("scores");  // [B, M], as are the next two
+  Tensor tokens = tensor("tokens");
+  Tensor parents = tensor("parents");
+  int64_t requests = 0;
+
+  Candidates own_candidates() {
+    requests = scores.has_shape({{"B"}, {"M"}}).has_size_between(1, "candidates", 1, kMaxCandidates).size(0);
+    return candidates_of(scores, tokens, parents, {"M", scores.size(1)});
+  }
+
+  Candidates candidates_of(const Tensor& scores, const Tensor& tokens, const Tensor& parents, Dim count) const {
+    const Dim batch{"B", requests};
+    return {scores.has_shape({batch, count}).is_float().scalars(),
+            tokens.has_shape({batch, count}).is_index().indices(),
+            parents.has_shape({batch, count}).is_index().indices(), int(count.size)};
+  }
+
+  void check_total(const char* what, int64_t each, int64_t most) const {
+    if (each > most) refuse(op, what, " must be at most ", most, ", got ", each);
+    if (each && requests > kMaxEntries / each) {
+      refuse(op, "B times ", what, " must be at most ", kMaxEntries, ", got ", requests, " times ", each);
+    }
+  }
+
+  // Nodes that can never be kept may have any parent, so that padding needs only its score.
+  void check_parents(ValueChecks& values, const Tensor& scores, const Tensor& parents) const {
+    const Indices given = values.on_host(parents);
+    const Scalars worth = values.floats_on_host(scores);
+    for (int64_t request = 0; request < requests; ++request) {
+      for (int64_t node = 0, count = scores.size(1); node < count; ++node) {
+        const int64_t parent = given(request, node);
+        if ((parent >= -1 && parent < node) || !(worth(request, node) > -INFINITY)) continue;
+        if (!(worth(request, 0) > -INFINITY)) break;
+        refuse(op, parents.name(), "[", request, ", ", node, "] must be from -1 to ", node - 1, ", got ", parent);
+      }
+    }
+  }
+
+  // Results 0 to 2.
+  NewCandidates allocate(Tensor (&results)[3], int count) const {
+    const Dtype types[] = {Dtype::float32, Dtype::int64, Dtype::int32};
+    for (int i = 0; i < 3; ++i) results[i] = Tensor::empty({requests, count}, types[i], device);
+    return {results[0].data<float>(), results[1].data<int64_t>(), results[2].data<int32_t>(), count};
+  }
+
+  template <class Args>
+  void launch(const Args& args) const {
+    if (on_gpu()) {
+      const GpuScope gpu(op, device);
+      if constexpr (kHasCuda) candidates_cuda(args, device, gpu.stream);
+    } else {
+      with_isa([&](auto isa) { CandidatesCpu<isa()>::run(args); });
+    }
+  }
+
+  void give_all(std::initializer_list<Tensor*> results) {
+    int position = 0;
+    for (Tensor* result : results) give(position++, *result);
+  }
+};
+
+struct TreeSelectOp : CandidatesCall {
+  static constexpr const char* kName = "tree_select";
+  using CandidatesCall::CandidatesCall;
+
+  int64_t max_nodes = integer();
+  int64_t batch_budget = integer();
+  TreeSelect args{};
+
+  void check() {
+    args.from = own_candidates(), args.requests = requests;
+    check_between("max_nodes", max_nodes, 1, kMaxNodes);
+    check_total("max_nodes", args.max_nodes = int(max_nodes), kMaxNodes);
+    if (batch_budget < 0) refuse(op, "batch_budget must be 0 (none) or more, got ", batch_budget);
+    args.budget = batch_budget < requests * max_nodes ? batch_budget : 0;
+    if (ValueChecks values(op, device); values.wanted()) check_parents(values, scores, parents);
+  }
+
+  void run() {
+    const int64_t rows = requests * max_nodes;
+    Tensor kept = Tensor::empty({2, rows}, Dtype::int32, device);
+    Tensor new_tokens = Tensor::empty({rows}, Dtype::int64, device);
+    Tensor new_parents = Tensor::empty({rows}, Dtype::int32, device);
+    Tensor cu_nodes = Tensor::empty({requests + 1}, Dtype::int32, device);
+    Tensor source = Tensor::empty({rows}, Dtype::int32, device);
+    args.kept_keys = kept.data<uint32_t>(), args.kept_nodes = kept.data<int32_t>() + rows;
+    args.tokens = new_tokens.data<int64_t>(), args.parents = new_parents.data<int32_t>();
+    args.cu_nodes = cu_nodes.data<int32_t>(), args.source = source.data<int32_t>();
+    launch(args);
+    give_all({&new_tokens, &new_parents, &cu_nodes, &source});
+  }
+};
+
+struct TreeGrowOp : CandidatesCall {
+  static constexpr const char* kName = "tree_grow";
+  using CandidatesCall::CandidatesCall;
+
+  Tensor read = tensor("read");                  // [B, E]
+  Tensor mask = tensor("mask");                  // [B * W, ceil(E / 32)]
+  Tensor child_tokens = tensor("child_tokens");  // [B * W, k], as is the next
+  Tensor child_logprobs = tensor("child_logprobs");
+  int64_t width = integer();
+  TreeGrow args{};
+
+  void check() {
+    args.from = own_candidates(), args.requests = requests;
+    read.has_shape({{"B", requests}, {"E"}}).is_index().has_size_between(1, "nodes", 1, kMaxNodes);
+    args.read = read.indices(), args.read_count = int(read.size(1));
+    child_tokens.has_shape({{"B * W"}, {"k"}}).is_index().has_size_between(1, "children a row", 1, kMaxCandidates);
+    const int64_t rows = child_tokens.size(0), level = rows / greater<int64_t>(requests, 1);
+    if (rows != requests * level || (requests && (level < 1 || level > args.read_count))) {
+      child_tokens.refuse("must have from 1 to E=", args.read_count, " rows for each of the ", requests,
+                          " requests, got ", rows, " in all");
+    }
+    args.level = int(level), args.k = int(child_tokens.size(1)), args.child_tokens = child_tokens.indices();
+    args.child_logprobs = child_logprobs.has_shape({{"B * W", rows}, {"k", args.k}}).is_float().scalars();
+    mask.has_shape({{"B * W", rows}, {"ceil(E / 32)", ceil_div(args.read_count, 32)}}).has_type({Dtype::int32});
+    args.mask = mask.indices();
+    check_between("width", width, 0, kMaxNodes - args.read_count);
+    check_total("E + width", args.read_count + (args.width = int(width)), kMaxNodes);
+    check_total("M + W * k", args.from.count + level * args.k, kMaxCandidates);
+    if (ValueChecks values(op, device); values.wanted()) check_values(values);
+  }
+
+  void check_values(ValueChecks& values) const {
+    check_parents(values, scores, parents);
+    const Indices nodes = values.on_host(read);
+    for (int64_t request = 0; request < requests; ++request) {
+      for (int slot = 0; slot < args.read_count; ++slot) {
+        const int64_t node = nodes(request, slot);
+        if (node >= -1 && node < args.from.count) continue;
+        refuse(op, "read[", request, ", ", slot, "] must be from -1 to ", args.from.count - 1, ", got ", node);
+      }
+    }
+  }
+
+  void run() {
+    const int64_t slots = args.read_count + width, rows = requests * width;
+    Tensor grown[3];
+    args.grown = allocate(grown, args.from.count + args.level * args.k);
+    Tensor new_read = Tensor::empty({requests, slots}, Dtype::int32, device);
+    Tensor new_mask = Tensor::empty({rows, ceil_div(slots, 32)}, Dtype::int32, device);
+    Tensor level_tokens = Tensor::empty({rows}, Dtype::int64, device);
+    Tensor origins = Tensor::empty({rows}, Dtype::int32, device);
+    args.new_read = new_read.data<int32_t>(), args.new_mask = new_mask.data<uint32_t>();
+    args.level_tokens = level_tokens.data<int64_t>(), args.origins = origins.data<int32_t>();
+    launch(args);
+    give_all({&grown[0], &grown[1], &grown[2], &new_read, &new_mask, &level_tokens, &origins});
+  }
+};
+
+struct TreeMergeOp : CandidatesCall {
+  static constexpr const char* kName = "tree_merge";
+  using CandidatesCall::CandidatesCall;
+
+  Tensor other_scores = tensor("other_scores");  // [B, N], or without parents [B, S, L]; as is the next
+  Tensor other_tokens = tensor("other_tokens");
+  Tensor other_parents = optional_tensor("other_parents");  // [B, N]
+  TreeMerge args{};
+
+  void check() {
+    args.first = own_candidates(), args.requests = requests;
+    if (other_parents) {
+      other_scores.has_shape({{"B", requests}, {"N"}});
+      check_total("M + N", args.first.count + other_scores.size(1), kMaxCandidates);
+      args.second = candidates_of(other_scores, other_tokens, other_parents, {"N", other_scores.size(1)});
+    } else {
+      check_sequences();
+    }
+    if (ValueChecks values(op, device); values.wanted()) {
+      check_parents(values, scores, parents);
+      if (other_parents) check_parents(values, other_scores, other_parents);
+    }
+  }
+
+  void check_sequences() {
+    other_scores.has_shape({{"B", requests}, {"S"}, {"L"}}).is_float();
+    other_scores.has_size_between(1, "sequences", 0, kMaxCandidates).has_size_between(2, "tokens each", 0, kMaxNodes);
+    const int64_t sequences = other_scores.size(1), length = other_scores.size(2);
+    check_total("M + S * L", args.first.count + sequences * length, kMaxCandidates);
+    args.second.tokens =
+        other_tokens.has_shape({{"B", requests}, {"S", sequences}, {"L", length}}).is_index().indices();
+    args.second.count = int(sequences * length), args.length = int(length);
+    args.sequence_scores = other_scores.rows();
+    args.sequence_scores.strides[2] = other_scores.stride(2) * other_scores.element_bytes();
+  }
+
+  void run() {
+    const int count = args.first.count + args.second.count;
+    for (args.slots = 4; args.slots < count + count / 2 + 1;) args.slots *= 2;
+    Tensor merged[3], places = Tensor::empty({requests, count}, Dtype::int32, device);
+    args.merged = allocate(merged, count), args.places = places.data<int32_t>();
+    launch(args);
+    give_all({&merged[0], &merged[1], &merged[2], &places});
+  }
+};
+
+const Define<TreeSelectOp> tree_select(
+    "Tensor scores, Tensor tokens, Tensor parents, SymInt max_nodes, *, SymInt batch_budget=0",
+    "(Tensor tokens, Tensor parents, Tensor cu_nodes, Tensor source)");
+
+const Define<TreeGrowOp> tree_grow(
+    "Tensor scores, Tensor tokens, Tensor parents, Tensor read, Tensor mask, Tensor child_tokens, "
+    "Tensor child_logprobs, SymInt width",
+    "(Tensor scores, Tensor tokens, Tensor parents, Tensor read, Tensor mask, Tensor level_tokens, Tensor origins)");
+
+const Define<TreeMergeOp> tree_merge(
+    "Tensor scores, Tensor tokens, Tensor parents, Tensor other_scores, Tensor other_tokens, "
+    "Tensor? other_parents=None",
+    "(Tensor scores, Tensor tokens, Tensor parents, Tensor places)");
+
+}  // namespace
+}  // namespace specops

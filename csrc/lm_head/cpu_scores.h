@@ -1,0 +1,106 @@
+// The products of a few queries with a block of a head's rows, wherever those lie.
+#pragma once
+
+#include "common/threads.h"
+#include "common/tiles.h"
+
+namespace specops::SPECOPS_ISA {
+
+constexpr int kBlock = 32;  // rows
+// Against two rows, each widened weight serves this many queries from the registers.
+constexpr int kPassQueries = kRegisters == 32 ? 12 : 6;
+constexpr int kPanelBytes = 16 << 10;  // of queries, which stay in the first-level cache while a block goes by
+
+// Queries as float32, laid out for dot_step in passes of equal size.
+class PackedQueries {
+ public:
+  PackedQueries(FloatRows hidden, int64_t first, int count, int64_t depth, Dtype stored, int most_a_pass)
+      : count(count),
+        a_pass(int(ceil_div(count, ceil_div(count, most_a_pass)))),
+        depth(depth),
+        padded_(round_up(depth, kDotStep)),
+        values_((count + 1) * padded_) {
+    float* widened = values_ + count * padded_;
+    for (int query = 0; query < count; ++query) {
+      const int start = query - query % a_pass;
+      read_row(hidden(first + query), hidden.type, depth, widened);
+      pack_dot_row(widened, depth, stored, query - start, in_pass(start), values_ + start * padded_);
+    }
+  }
+
+  int in_pass(int start) const { return lesser(a_pass, count - start); }
+  const float* pass(int start) const { return values_ + start * padded_; }
+
+  const int count, a_pass;
+  const int64_t depth;
+
+ private:
+  const int64_t padded_;
+  const Scratch values_;
+};
+
+// The rows of a block, and those that will follow them. Both lists are filled up with valid rows.
+struct BlockRows {
+  const char* const* now;
+  const char* const* next;
+  int count;
+};
+
+// Adds inputs `begin` to `end` of kColumns rows to their vectors of sums, and prefetches that part of `next`, if any.
+template <Dtype kType, int kQueries, int kColumns>
+__attribute__((noinline)) void add_products(const float* x, const char* const* rows, const char* const* next,
+                                            int64_t begin, int64_t end, Floats* kept) {
+  constexpr int kBytes = float_bytes(kType);
+  Floats sums[kQueries][kColumns];
+  const char *stored[kColumns], *ahead[kColumns];
+  SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
+    stored[j] = rows[j], ahead[j] = next ? next[j] : nullptr;
+    SPECOPS_UNROLL for (int i = 0; i < kQueries; ++i) sums[i][j] = begin ? kept[i * kBlock + j] : Floats{};
+  }
+  int64_t k = begin;
+  for (x += k * kQueries; k + kDotStep <= end; k += kDotStep, x += kQueries * kDotStep) {
+    if (next) {
+      SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) prefetch(ahead[j], k * kBytes, kDotStep * kBytes);
+    }
+    dot_step<kType>(x, stored, k, sums);
+  }
+  if (k < end) dot_tail<kType>(x, stored, k, end, sums);
+  SPECOPS_UNROLL for (int i = 0; i < kQueries; ++i) {
+    SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) kept[i * kBlock + j] = sums[i][j];
+  }
+}
+
+// scores[i * kBlock + j] = query `start + i` . row j, for one pass. A score's bits depend on those two alone.
+template <Dtype kType, int kQueries>
+void score_pass(const PackedQueries& queries, int start, const BlockRows& rows, int turn, int turns, float* scores) {
+  constexpr int kColumns = dot_columns(kQueries) == 4 ? 4 : 2;
+  constexpr int64_t kLongest = kPanelBytes / 4 / kQueries / kDotStep * kDotStep;
+  const int64_t depth = queries.depth, chunk = round_up(ceil_div(depth, ceil_div(depth, kLongest)), kDotStep);
+  const int count = int(round_up(rows.count, 4));
+  Floats sums[kQueries * kBlock];
+  for (int64_t k = 0; k < depth; k += chunk) {
+    for (int j = 0; j < count; j += kColumns) {
+      // The passes take turns to prefetch, which keeps the memory busy throughout.
+      const char* const* next = j / 4 % turns == turn ? rows.next + j : nullptr;
+      add_products<kType, kQueries, kColumns>(queries.pass(start), rows.now + j, next, k, lesser(k + chunk, depth),
+                                              sums + j);
+    }
+  }
+  for (int i = 0; i < kQueries; ++i) {
+    for (int j = i * kBlock; j < i * kBlock + count; j += 4) {
+      store(scores + j, lane_sums({sums[j], sums[j + 1], sums[j + 2], sums[j + 3]}));
+    }
+  }
+}
+
+inline void score_pass(Dtype type, const PackedQueries& queries, int start, const BlockRows& rows, int turn, int turns,
+                       float* scores) {
+  const auto run = [&](auto tag) {
+    with_count<kPassQueries>(queries.in_pass(start), [&](auto count) {
+      score_pass<decltype(tag)::value, decltype(count)::value>(queries, start, rows, turn, turns, scores);
+    });
+  };
+  type == Dtype::int8 ? run(DtypeTag<Dtype::int8>()) : with_dtype(type, run);
+}
+
+}  // namespace specops::SPECOPS_ISA

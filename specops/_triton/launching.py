@@ -1,0 +1,62 @@
+"""What the Triton launchers share. Each plans its launches first, so that tests can compile them with no GPU."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+_DOT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+@dataclass(frozen=True)
+class Chip:
+    arch: int
+    multiprocessors: int
+    interpreted: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+@functools.cache
+def find_chip(device: torch.device) -> Chip:
+    if device.type != "cuda":  # only under Triton's interpreter, which misreads float8
+        return Chip(arch=80, multiprocessors=8, interpreted=True)
+    properties = torch.cuda.get_device_properties(device)
+    if properties.major < 8:
+        raise RuntimeError(f"specops needs a GPU of sm_80 or later, got {properties.name}")
+    return Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def stride_of(tensor: Tensor | None, dim: int = 0) -> int:
+    return 0 if tensor is None or tensor.numel() == 1 else tensor.stride(dim)
+
+
+def dot_type(chip: Chip, activations: Tensor, *stored: Tensor) -> tuple[bool, Any]:
+    """Whether products need float32, and their operands' type. 8-bit values widen exactly to either 16-bit type."""
+    own = activations.dtype
+    exact = own == torch.float32 or any(tensor.dtype != own and tensor.itemsize > 1 for tensor in stored)
+    return exact, tl.float32 if exact or (chip.interpreted and own == torch.bfloat16) else _DOT_TYPES[own]
+
+
+def readable(chip: Chip, stored: Tensor) -> Tensor:
+    """float8 as bytes, on a chip that lacks it."""
+    return stored.view(torch.uint8) if stored.dtype == torch.float8_e4m3fn and chip.arch < 89 else stored
+
+
+def run(launches: list[Launch], device: torch.device) -> None:
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        for step in launches:
+            step.kernel[step.grid](*step.args, **step.options)

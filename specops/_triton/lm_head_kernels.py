@@ -1,0 +1,235 @@
+"""The fused LM head in Triton. Its arithmetic is that of csrc/lm_head/cpu_summary.h.
+
+A rank packs a score and a candidate into one int64, whose maximum is the best score and then the earliest candidate.
+"""
+
+import triton
+import triton.language as tl
+
+from specops._triton.shared_kernels import fixed_key, gumbel, widen
+
+INF = tl.constexpr(float("inf"))
+NO_RANK = tl.constexpr(-(2**63))
+LEAST_RANK = tl.constexpr(-0x7F7FFFFF << 32)  # of a finite score
+MOST_RANK = tl.constexpr(2**63 - 1)
+
+
+@triton.jit
+def _rank(scores, candidates):
+    bits = scores.to(tl.int32, bitcast=True)
+    order = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    return (order.to(tl.int64) << 32) | (0x7FFFFFFF - candidates).to(tl.int64)
+
+
+@triton.jit
+def _unrank(ranks):
+    order = (ranks >> 32).to(tl.int32)
+    size = tl.abs(order).to(tl.float32, bitcast=True)
+    return tl.where(order < 0, -size, size), 0x7FFFFFFF - (ranks & 0x7FFFFFFF)
+
+
+@triton.jit
+def _tempering(temperature, stride, queries):
+    """Whether each query samples, and 1 / temperature as a factor of at most 1 and a factor of at least 1."""
+    if temperature is None:
+        given = tl.zeros(queries.shape, tl.float32)
+    else:
+        given = tl.load(temperature + queries * stride).to(tl.float32)
+    inverse = 1 / tl.minimum(tl.maximum(tl.where(given > 0, given, 1.0), 1e-37), 1e37)
+    return given > 0, tl.minimum(inverse, 1.0), tl.maximum(inverse, 1.0)
+
+
+@triton.jit
+def _log_weight(scores, top, stretch):
+    """Written so that scores of +inf share the mass, and so that a weight of 0 meets a finite logarithm."""
+    return tl.where(scores < top, tl.maximum((scores - top) * stretch, -1e30), 0.0)
+
+
+@triton.jit
+def _look_up(rows, row_stride, token_ids, id_stride, candidates, live, all_rows):
+    """Each candidate's row and token. The token is negative for padding, and for a row outside the weight."""
+    row = candidates.to(tl.int64)
+    if rows is not None:
+        row = tl.load(rows + row * row_stride, mask=live, other=-1).to(tl.int64)
+    live &= (row >= 0) & (row < all_rows)
+    if token_ids is None:
+        token = tl.where(live, row, -1)
+    else:
+        token = tl.load(token_ids + row * id_stride, mask=live, other=-1).to(tl.int64)
+    return row, token
+
+
+@triton.jit
+def _products(weight_rows, needed, hidden_rows, live, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, DOT: tl.constexpr):
+    """The weights are the left operand: it is they that fill the tensor cores' 64 rows, and need widening."""
+    inputs = tl.arange(0, BLOCK_K)
+    total = tl.zeros((weight_rows.shape[0], hidden_rows.shape[0]), tl.float32)
+    for first in range(0, DEPTH, BLOCK_K):
+        inside = (inputs < DEPTH - first) | (DEPTH % BLOCK_K == 0)
+        weights = tl.load(
+            weight_rows[:, None] + (first + inputs)[None, :],
+            mask=needed[:, None] & inside[None, :], other=0.0, eviction_policy="evict_first",
+        )  # fmt: skip
+        queries = tl.load(
+            hidden_rows[None, :] + (first + inputs)[:, None], mask=live[None, :] & inside[:, None], other=0.0
+        )
+        total = tl.dot(widen(weights, DOT), queries.to(DOT), total, input_precision="tf32x3")
+    return total
+
+
+@triton.jit
+def _keep_best(kept, ranks):
+    """Moves each query's best ranks into `kept` for as long as they beat its worst: after the first tile, few do."""
+    best, worst = tl.max(ranks, 0), tl.min(kept, 0)
+    while tl.max((best > worst).to(tl.int32)) > 0:
+        kept = tl.where((kept == worst[None, :]) & (best > worst)[None, :], best[None, :], kept)
+        best, worst = tl.max(tl.where(ranks < best[None, :], ranks, NO_RANK), 0), tl.min(kept, 0)
+    return kept
+
+
+SIZES = ["queries", "candidates", "all_rows", "allowed_tokens", "k", "list_stride", "allowed_stride"]
+SMALL_TENSORS = [
+    "rows",
+    "token_ids",
+    "bias",
+    "scale",
+    "allowed",
+    "temperature",
+    "seeds",
+    "positions",
+    "entropy",
+    "noise",
+]
+
+
+@triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=SMALL_TENSORS[:-2])
+def summarise(
+    hidden, weight, rows, token_ids, bias, scale, allowed, temperature, seeds, positions, lists, sums,
+    hidden_stride, weight_stride, list_stride, row_stride, id_stride, bias_stride, scale_stride, allowed_stride,
+    word_stride, temperature_stride, seed_stride, position_stride,
+    queries, candidates, all_rows, allowed_tokens, k,
+    DEPTH: tl.constexpr, QUERIES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BEST: tl.constexpr, DOT: tl.constexpr,
+):  # fmt: skip
+    """Grid: blocks of QUERIES queries, splits. A split takes every n-th tile, so that all get some of each group.
+
+    It leaves each query's best `k` ranks, falling, in `lists[M, splits, k]`; and in `sums[M, splits, 3]` the top
+    score, the sum of the weights (NaN after a NaN score), and the sum of each weight times its logarithm.
+    """
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    first_query = tl.program_id(0).to(tl.int64) * QUERIES
+    live = (tl.arange(0, BLOCK_M) < QUERIES) & (first_query + tl.arange(0, BLOCK_M) < queries)
+    query = tl.where(live, first_query + tl.arange(0, BLOCK_M), first_query)
+    if rows is not None:
+        rows += first_query * list_stride
+    noisy, shrink, stretch = _tempering(temperature, temperature_stride, query)
+    if seeds is not None:
+        key = fixed_key(tl.load(seeds + query * seed_stride), tl.load(positions + query * position_stride))
+
+    # Empty places differ, so that one is filled at a time. Places past k are never the worst.
+    places = tl.arange(0, BEST)[:, None] + tl.zeros((BEST, BLOCK_M), tl.int64)
+    kept = tl.where(places < k, places + NO_RANK, MOST_RANK)
+    top = tl.full((BLOCK_M,), -INF, tl.float32)
+    mass, weighted_logs = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    for first in tl.range(split * BLOCK_N, candidates, splits * BLOCK_N, num_stages=1):
+        candidate = first + tl.arange(0, BLOCK_N)
+        row, token = _look_up(rows, row_stride, token_ids, id_stride, candidate, candidate < candidates, all_rows)
+        needed = token >= 0
+        scored = needed[:, None] & live[None, :]
+        if allowed is not None:
+            words = allowed + query[None, :] * allowed_stride + (token >> 5)[:, None] * word_stride
+            word = tl.load(words, mask=scored & (token < allowed_tokens)[:, None], other=0)
+            scored = ((word >> (token & 31).to(tl.int32)[:, None]) & 1) != 0
+            needed = tl.max(scored.to(tl.int32), 1) > 0
+        if tl.max(needed.to(tl.int32)) > 0:
+            scores = _products(
+                weight + row * weight_stride, needed, hidden + query * hidden_stride, live, DEPTH, BLOCK_K, DOT
+            )
+            if scale is not None:
+                scores *= tl.load(scale + row * scale_stride, mask=needed, other=0.0).to(tl.float32)[:, None]
+            if bias is not None:
+                scores += tl.load(bias + row * bias_stride, mask=needed, other=0.0).to(tl.float32)[:, None]
+            scores = tl.where(scored, scores * shrink[None, :], -INF)
+            is_nan = scores != scores
+            scores = tl.where(is_nan, -INF, scores)
+
+            new_top = tl.maximum(top, tl.max(scores, 0))
+            shift = _log_weight(top, new_top, stretch)
+            logs = _log_weight(scores, new_top[None, :], stretch[None, :])
+            weights = tl.where(is_nan, float("nan"), tl.where(scores > -INF, tl.exp(logs), 0.0))
+            fade = tl.exp(shift)
+            weighted_logs = weighted_logs * fade + mass * (shift * fade) + tl.sum(weights * logs, 0)
+            top, mass = new_top, mass * fade + tl.sum(weights, 0)
+
+            if seeds is not None:
+                scores += gumbel(key[None, :], token[:, None]) * tl.where(noisy, 1 / stretch, 0.0)[None, :]
+            kept = _keep_best(kept, tl.where(scores > -INF, _rank(scores, candidate[:, None]), NO_RANK))
+
+    part = query * splits + split
+    tl.store(sums + part * 3, top, mask=live)
+    tl.store(sums + part * 3 + 1, mass, mask=live)
+    tl.store(sums + part * 3 + 2, weighted_logs, mask=live)
+    last = tl.full((BLOCK_M,), MOST_RANK, tl.int64)
+    for place in tl.range(k, num_stages=1):
+        last = tl.max(tl.where(kept < last[None, :], kept, NO_RANK), 0)
+        tl.store(lists + part * k + place, last, mask=live)
+
+
+@triton.jit(
+    do_not_specialize=["splits", "all_rows", "k", "list_stride", "noise_stride"],
+    do_not_specialize_on_alignment=["rows", "token_ids", *SMALL_TENSORS[5:]],
+)
+def merge(
+    lists, sums, rows, token_ids, temperature, seeds, positions, tokens, logprobs, lse, entropy, noise,
+    list_stride, row_stride, id_stride, temperature_stride, seed_stride, position_stride, entropy_stride,
+    noise_stride, noise_step, splits, all_rows, k, SPLITS: tl.constexpr, BEST: tl.constexpr,
+):  # fmt: skip
+    """Grid: queries."""
+    query = tl.program_id(0).to(tl.int64)
+    part, is_part = query * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
+    noisy, _, stretch = _tempering(temperature, temperature_stride, query)
+    tops = tl.load(sums + part * 3, mask=is_part, other=-INF)
+    masses = tl.load(sums + part * 3 + 1, mask=is_part, other=0.0)
+    weighted = tl.load(sums + part * 3 + 2, mask=is_part, other=0.0)
+    top = tl.max(tops)
+    shifts = _log_weight(tops, top, stretch)
+    fades = tl.exp(shifts)
+    mass = tl.sum(masses * fades)
+    mass = tl.where(mass == 0, 1.0, mass)
+    log_mass = tl.log(mass)
+    tl.store(lse + query, top * stretch + log_mass)
+    if entropy is not None:
+        tl.store(
+            entropy + query * entropy_stride, log_mass - tl.sum(weighted * fades + masses * (shifts * fades)) / mass
+        )
+
+    # Each list's next rank is loaded a turn early, so that a turn waits for memory only if one list wins twice running.
+    places = tl.arange(0, BEST)
+    best = tl.full((BEST,), NO_RANK, tl.int64)
+    heads = tl.load(lists + part * k, mask=is_part, other=NO_RANK)
+    taken = tl.zeros((SPLITS,), tl.int32)
+    following = tl.load(lists + part * k + 1, mask=is_part & (taken + 1 < k), other=NO_RANK)
+    for place in tl.range(k, num_stages=1):
+        winner = tl.max(heads)
+        best = tl.where(places == place, winner, best)
+        won = is_part & (heads == winner)
+        taken += won.to(tl.int32)
+        heads = tl.where(won, following, heads)
+        following = tl.load(lists + part * k + taken + 1, mask=is_part & (taken + 1 < k), other=NO_RANK)
+
+    # After a NaN nothing is listed, and beside a score of +inf nothing finite.
+    scores, candidate = _unrank(best)
+    listed = (best >= LEAST_RANK) & (scores >= tl.where(mass != mass, float("nan"), tl.where(top < INF, -INF, INF)))
+    if rows is not None:
+        rows += query * list_stride
+    _, token = _look_up(rows, row_stride, token_ids, id_stride, candidate, listed, all_rows)
+    drawn = tl.zeros((BEST,), tl.float32)
+    if seeds is not None:
+        key = fixed_key(tl.load(seeds + query * seed_stride), tl.load(positions + query * position_stride))
+        drawn = tl.where(listed, tl.where(noisy, gumbel(key, token), 0.0), 0.0)
+    # Taking the noise off again costs a last place at most, and saves carrying the scores beside the ranks.
+    log_weights = _log_weight(scores - drawn * (1 / stretch), top, stretch)
+    tl.store(tokens + query * k + places, tl.where(listed, token, -1), mask=places < k)
+    tl.store(logprobs + query * k + places, tl.where(listed, log_weights - log_mass, -INF), mask=places < k)
+    if noise is not None:
+        tl.store(noise + query * noise_stride + places.to(tl.int64) * noise_step, drawn, mask=places < k)

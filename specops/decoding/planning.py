@@ -1,0 +1,160 @@
+"""Sequoia: the static tree that gives the most tokens a second, and the measurements that choose it."""
+
+import copy
+import math
+import numbers
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from specops import _host
+from specops.decoding.decoder import Decoder
+from specops.decoding.drafter import Draft, Drafter
+from specops.decoding.head import MAX_CHILDREN
+from specops.decoding.model_drafter import ModelDrafter
+from specops.decoding.request import Request, as_list, whole_number
+from specops.decoding.shapes import PlannedShape
+from specops.decoding.tree_size import SIZES
+
+MAX_PLANNED_DEPTH = 32
+SIBLINGS = 8  # whose acceptance is measured
+TIMINGS = 3  # of each size
+
+
+class TreePlan(NamedTuple):
+    parents: list[int]  # level by level; node 0 is the root
+    tokens: float  # expected in a step
+    seconds: float  # of a step
+
+
+class Measurements(NamedTuple):
+    """`plan_tree`'s arguments."""
+
+    acceptance: list[float]
+    verify_seconds: dict[int, float]
+    draft_seconds: float
+
+
+def plan_tree(
+    acceptance: Sequence[float], verify_seconds: Mapping[int, float], draft_seconds: float, *, max_depth: int = 16
+) -> TreePlan:
+    """The static tree with the most expected tokens a second.
+
+    Args:
+        acceptance: the chance that a node's first, second, ... child is the accepted one; up to 64.
+        verify_seconds: the target's time for a step, by the tree's nodes: up to 1,024. One of these sizes is chosen.
+        draft_seconds: the drafter's time for one level.
+        max_depth: the most levels under the root, up to 32.
+    """
+    rates = [_amount(f"acceptance[{i}]", rate) for i, rate in enumerate(as_list("acceptance", "chances", acceptance))]
+    whole_number("the length of acceptance", len(rates), 1, MAX_CHILDREN)
+    if sum(rates) > 1 + 1e-6:
+        raise ValueError(f"acceptance must sum to at most 1, as one child at most is accepted, got {sum(rates):g}")
+    if not isinstance(verify_seconds, Mapping) or not verify_seconds:
+        raise ValueError(f"verify_seconds must map tree sizes to times, got {verify_seconds!r:.80}")
+    costs = {
+        whole_number("a size in verify_seconds", size, 1, SIZES[-1]): _amount(f"verify_seconds[{size}]", seconds, 1e-12)
+        for size, seconds in verify_seconds.items()
+    }
+    level, max_depth = (
+        _amount("draft_seconds", draft_seconds),
+        whole_number("max_depth", max_depth, 0, MAX_PLANNED_DEPTH),
+    )
+
+    planner = _host.TreePlanner(rates, max(costs), max_depth)
+    # The first of equals wins: the smaller, then the shallower.
+    shapes = [(size, depth) for size in sorted(costs) for depth in range(max_depth + 1)]
+    size, depth = max(shapes, key=lambda shape: planner.tokens(*shape) / (costs[shape[0]] + shape[1] * level))
+    if planner.tokens(size, depth) < 0:
+        raise ValueError(f"no tree of {size} nodes has {len(rates)} children a node and {max_depth} levels at most")
+    return TreePlan(planner.parents(size, depth), planner.tokens(size, depth), costs[size] + depth * level)
+
+
+def measure_drafter(
+    model: Any,
+    drafter: ModelDrafter,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int = 64,
+    *,
+    batch: int = 1,
+    max_nodes: int = 64,
+    **options: Any,
+) -> Measurements:
+    """Decodes the prompts, `batch` at a time, to measure a drafter's acceptance and this machine's step costs.
+
+    `options` are `generate`'s. The drafter's own shape is ignored; if it draws, so does the measurement.
+    """
+    if not isinstance(drafter, ModelDrafter):
+        raise TypeError(f"drafter must be a specops.ModelDrafter, got {type(drafter).__name__}")
+    prompts, batch = as_list("prompts", "token-id lists", prompts), whole_number("batch", batch, 1, 2**31)
+    sizes = [size for size in SIZES if size <= whole_number("max_nodes", max_nodes, 1, SIZES[-1])]
+    siblings = _SiblingCounter(drafter)
+    decoder = Decoder(model, siblings)
+    for first in range(0, len(prompts), batch):
+        decoder.generate(prompts[first : first + batch], max_new_tokens, **options)
+    if not siblings.trials:
+        raise ValueError("nothing was drafted: measuring needs a prompt that goes on for at least 3 tokens")
+
+    timer = _StepTimer(sizes * TIMINGS)
+    options.update(stop_tokens=[], grammar=None)
+    tokens = 2 * len(timer.sizes) + 1
+    for _ in Decoder(model, timer).stream(prompts[:batch], tokens, **options):
+        if not timer.sizes:
+            break
+    return Measurements(
+        [count / siblings.trials for count in siblings.accepted],
+        {size: statistics.median(seconds) for size, seconds in timer.seconds.items()},
+        statistics.median(siblings.seconds),
+    )
+
+
+def _amount(name: str, value: Any, least: float = 0) -> float:
+    if not isinstance(value, numbers.Real) or not least <= float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number, {'above 0' if least else '0 or more'}, got {value!r}")
+    return float(value)
+
+
+class _SiblingCounter(Drafter):
+    """Drafts one level, and counts which child was accepted."""
+
+    def __init__(self, drafter: ModelDrafter) -> None:
+        self.drafter = copy.copy(drafter)
+        drawn = isinstance(drafter._shape, PlannedShape) and drafter._shape.drawn
+        self.drafter._shape = PlannedShape([-1] + [0] * SIBLINGS, drawn, drafter._device)
+        self.accepted, self.trials = [0] * SIBLINGS, 0
+        self.seconds: list[float] = []
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self.drafter.start(requests)
+
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        began = time.perf_counter()
+        self.drafts = self.drafter.propose(requests)
+        self.seconds += [time.perf_counter() - began] * any(draft.tokens for draft in self.drafts)
+        return self.drafts
+
+    def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
+        for draft, run in zip(self.drafts, emitted, strict=True):
+            children = [token for token, parent in zip(draft.tokens, draft.parents or (), strict=True) if parent < 0]
+            self.trials += bool(children)
+            if run and run[0] in children:
+                self.accepted[children.index(run[0])] += 1
+
+
+class _StepTimer(Drafter):
+    """Proposes a tree of each size in turn, and times the target's step."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.sizes = sizes
+        self.seconds: defaultdict[int, list[float]] = defaultdict(list)
+
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        self.began, guesses = time.perf_counter(), self.sizes[0] - 1
+        return [Draft([0] * guesses, [-1] * guesses)] * len(requests)
+
+    def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
+        self.seconds[self.sizes.pop(0)].append(time.perf_counter() - self.began)

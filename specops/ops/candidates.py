@@ -1,0 +1,118 @@
+"""Ops on candidates: `[B, M]` path log-probabilities, tokens and parents, with each request's root first."""
+
+import torch
+from torch import Tensor
+
+from specops._library import ops
+
+
+def tree_select(
+    scores: Tensor, tokens: Tensor, parents: Tensor, max_nodes: int, *, batch_budget: int = 0
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Keeps each root and the best other candidates, in their order. Verify the result with `drawn="fixed"`.
+
+    Args:
+        scores, tokens, parents: `[B, M]`. A node ranks by the lowest score on its path; NaN and -inf are never kept.
+        max_nodes: the most to keep in a request, with its root.
+        batch_budget: if above 0, the most to keep in the whole batch, without the roots.
+
+    Returns:
+        The packed `tokens`, `parents` and `cu_nodes`, and `source`: each row's index among its request's candidates.
+        There are `B * max_nodes` rows, which are 0 from `cu_nodes[B]` on.
+    """
+    return ops.tree_select.default(scores, tokens, parents, max_nodes, batch_budget=batch_budget)
+
+
+def tree_grow(
+    scores: Tensor,
+    tokens: Tensor,
+    parents: Tensor,
+    read: Tensor,
+    mask: Tensor,
+    child_tokens: Tensor,
+    child_logprobs: Tensor,
+    width: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Adds a level of children to the candidates, and chooses the best `width` of them for the drafter to read next.
+
+    Args:
+        scores, tokens, parents: `[B, M]`.
+        read: `[B, E]`, the candidate in each slot of the drafter's cache after the prefix, or -1. At first `[[0]]`.
+        mask: int32 `[B * W, ceil(E / 32)]`, the slots that each of the last `W` saw. At first `[[1]]`.
+        child_tokens, child_logprobs: `[B * W, k]`, as `lm_head_topk` gave them for those `W`.
+        width: 0 for the last level.
+
+    Returns:
+        The first five arguments of the next call; then, for the `B * width` rows of the drafter's next pass,
+        `level_tokens`, and `origins`: the row of this level that each one follows.
+    """
+    return ops.tree_grow.default(scores, tokens, parents, read, mask, child_tokens, child_logprobs, width)
+
+
+def tree_merge(
+    scores: Tensor,
+    tokens: Tensor,
+    parents: Tensor,
+    other_scores: Tensor,
+    other_tokens: Tensor,
+    other_parents: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Joins two sets of candidates. Nodes whose paths spell the same tokens become one, with the highest score.
+
+    Args:
+        scores, tokens, parents: `[B, M]`.
+        other_scores, other_tokens, other_parents: `[B, N]`, a second tree with its own root. Without `other_parents`,
+            `[B, S, L]` sequences that follow the root, each ended early by a token of -1.
+
+    Returns:
+        `scores`, `tokens` and `parents`, `[B, M + N]`, in order of first appearance and padded with -inf, -1 and -1;
+        and `places`: where each input node went, or -1.
+    """
+    return ops.tree_merge.default(scores, tokens, parents, other_scores, other_tokens, other_parents)
+
+
+def _indices(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.int32)
+
+
+def _candidates(like: Tensor, count: int) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty((like.shape[0], count), dtype=t) for t in (torch.float32, torch.int64, torch.int32))
+
+
+@torch.library.register_fake("specops::tree_select")
+def _tree_select_fake(
+    scores: Tensor, tokens: Tensor, parents: Tensor, max_nodes: int, *, batch_budget: int = 0
+) -> tuple[Tensor, ...]:
+    requests, rows = scores.shape[0], scores.shape[0] * max_nodes
+    kept = scores.new_empty((rows,), dtype=torch.int64)
+    return kept, _indices(kept, rows), _indices(kept, requests + 1), _indices(kept, rows)
+
+
+@torch.library.register_fake("specops::tree_grow")
+def _tree_grow_fake(
+    scores: Tensor,
+    tokens: Tensor,
+    parents: Tensor,
+    read: Tensor,
+    mask: Tensor,
+    child_tokens: Tensor,
+    child_logprobs: Tensor,
+    width: int,
+) -> tuple[Tensor, ...]:
+    requests, slots, rows = scores.shape[0], read.shape[1] + width, scores.shape[0] * width
+    children = child_tokens.shape[0] // torch.sym_max(requests, 1) * child_tokens.shape[1]
+    level = _indices(mask, rows, (slots + 31) // 32), mask.new_empty((rows,), dtype=torch.int64), _indices(mask, rows)
+    return *_candidates(scores, scores.shape[1] + children), _indices(read, requests, slots), *level
+
+
+@torch.library.register_fake("specops::tree_merge")
+def _tree_merge_fake(
+    scores: Tensor,
+    tokens: Tensor,
+    parents: Tensor,
+    other_scores: Tensor,
+    other_tokens: Tensor,
+    other_parents: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    count = scores.shape[1] + other_scores.shape[1] * (other_scores.shape[2] if other_parents is None else 1)
+    return *_candidates(scores, count), _indices(scores, scores.shape[0], count)
