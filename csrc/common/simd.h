@@ -125,6 +125,32 @@ SPECOPS_FORCE_INLINE Ints widen_signed(Bytes x) {
 #endif
 }
 
+using TwoHalves = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// 2 * kLanes float8 values as float16, 256 times too small. Sixteen-bit lanes do it in half the instructions.
+SPECOPS_FORCE_INLINE TwoHalves float8_as_float16(const char* from) {
+#if defined(__AVX512F__)
+  const TwoHalves codes = TwoHalves(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+#elif defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
+  const TwoHalves codes = TwoHalves(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#else
+  using TwoBytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  const TwoHalves codes = __builtin_convertvector(load<TwoBytes>(from), TwoHalves);
+#endif
+  const TwoHalves bits = codes << 7 & 0xbf80;
+  return bits | ((bits + 0x80) & 0x4000);  // only NaN carries into the exponent's top bit
+}
+
+SPECOPS_FORCE_INLINE Halves half_of(TwoHalves both, bool second) {
+#if defined(__AVX512F__)
+  return Halves(second ? _mm512_extracti64x4_epi64(__m512i(both), 1) : _mm512_castsi512_si256(__m512i(both)));
+#elif defined(__AVX2__) && !defined(SPECOPS_PORTABLE_LANES)
+  return Halves(second ? _mm256_extracti128_si256(__m256i(both), 1) : _mm256_castsi256_si128(__m256i(both)));
+#else
+  return load<Halves>(reinterpret_cast<const char*>(&both) + second * sizeof(Halves));
+#endif
+}
+
 // A bit for each lane in which either is NaN.
 SPECOPS_FORCE_INLINE uint32_t nan_bits(Floats a, Floats b) {
 #if defined(__AVX512F__)

@@ -106,11 +106,18 @@ inline void pack_dot_row(const float* x, int64_t depth, Dtype stored, int row, i
 template <Dtype kType, int kRows, int kColumns>
 SPECOPS_FORCE_INLINE void dot_step(const float* x, const char* const (&stored)[kColumns], int64_t k,
                                    Floats (&sums)[kRows][kColumns]) {
+  constexpr bool kThroughFloat16 = kType == Dtype::float8 && kIsa != Isa::sse2;
+  [[maybe_unused]] TwoHalves small[kColumns];
+  if constexpr (kThroughFloat16) {
+    SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) small[j] = float8_as_float16(stored[j] + k);
+  }
   SPECOPS_UNROLL for (int half = 0; half < 2; ++half) {
     Floats values[kColumns];
     SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
       if constexpr (kType == Dtype::bfloat16) {
         values[j] = half_of_pairs(load<Words>(stored[j] + 2 * k), half);
+      } else if constexpr (kThroughFloat16) {
+        values[j] = decode_float16(half_of(small[j], half)) * 256.0f;
       } else {
         values[j] = load_floats<kType>(stored[j], k + half * kLanes);
       }

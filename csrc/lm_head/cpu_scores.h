@@ -9,7 +9,7 @@ namespace specops::SPECOPS_ISA {
 constexpr int kBlock = 32;  // rows
 // Against two rows, each widened weight serves this many queries from the registers.
 constexpr int kPassQueries = kRegisters == 32 ? 12 : 6;
-constexpr int kPanelBytes = 16 << 10;  // of queries, which stay in the first-level cache while a block goes by
+constexpr int kPanelBytes = 24 << 10;  // of queries, which stay in the first-level cache while a block goes by
 
 // Queries as float32, laid out for dot_step in passes of equal size.
 class PackedQueries {
@@ -46,16 +46,17 @@ struct BlockRows {
   int count;
 };
 
-// Adds inputs `begin` to `end` of kColumns rows to their vectors of sums, and prefetches that part of `next`, if any.
+// Adds inputs `begin` to `end` of kColumns rows, `gap` apart, to their vectors of sums, and prefetches that part of
+// `next`, if any.
 template <Dtype kType, int kQueries, int kColumns>
-__attribute__((noinline)) void add_products(const float* x, const char* const* rows, const char* const* next,
+__attribute__((noinline)) void add_products(const float* x, const char* const* rows, const char* const* next, int gap,
                                             int64_t begin, int64_t end, Floats* kept) {
   constexpr int kBytes = float_bytes(kType);
   Floats sums[kQueries][kColumns];
   const char *stored[kColumns], *ahead[kColumns];
   SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
-    stored[j] = rows[j], ahead[j] = next ? next[j] : nullptr;
-    SPECOPS_UNROLL for (int i = 0; i < kQueries; ++i) sums[i][j] = begin ? kept[i * kBlock + j] : Floats{};
+    stored[j] = rows[j * gap], ahead[j] = next ? next[j * gap] : nullptr;
+    SPECOPS_UNROLL for (int i = 0; i < kQueries; ++i) sums[i][j] = begin ? kept[j * gap * kQueries + i] : Floats{};
   }
   int64_t k = begin;
   for (x += k * kQueries; k + kDotStep <= end; k += kDotStep, x += kQueries * kDotStep) {
@@ -66,7 +67,7 @@ __attribute__((noinline)) void add_products(const float* x, const char* const* r
   }
   if (k < end) dot_tail<kType>(x, stored, k, end, sums);
   SPECOPS_UNROLL for (int i = 0; i < kQueries; ++i) {
-    SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) kept[i * kBlock + j] = sums[i][j];
+    SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) kept[j * gap * kQueries + i] = sums[i][j];
   }
 }
 
@@ -76,19 +77,21 @@ void score_pass(const PackedQueries& queries, int start, const BlockRows& rows, 
   constexpr int kColumns = dot_columns(kQueries) == 4 ? 4 : 2;
   constexpr int64_t kLongest = kPanelBytes / 4 / kQueries / kDotStep * kDotStep;
   const int64_t depth = queries.depth, chunk = round_up(ceil_div(depth, ceil_div(depth, kLongest)), kDotStep);
-  const int count = int(round_up(rows.count, 4));
-  Floats sums[kQueries * kBlock];
+  // A tile's rows are far apart in the block: where rows follow each other in memory, that makes a few long streams.
+  const int count = int(round_up(rows.count, 4)), gap = count / kColumns;
+  Floats sums[kBlock * kQueries];
   for (int64_t k = 0; k < depth; k += chunk) {
-    for (int j = 0; j < count; j += kColumns) {
+    for (int j = 0; j < gap; ++j) {
       // The passes take turns to prefetch, which keeps the memory busy throughout.
-      const char* const* next = j / 4 % turns == turn ? rows.next + j : nullptr;
-      add_products<kType, kQueries, kColumns>(queries.pass(start), rows.now + j, next, k, lesser(k + chunk, depth),
-                                              sums + j);
+      const char* const* next = j * kColumns / 4 % turns == turn ? rows.next + j : nullptr;
+      add_products<kType, kQueries, kColumns>(queries.pass(start), rows.now + j, next, gap, k, lesser(k + chunk, depth),
+                                              sums + j * kQueries);
     }
   }
   for (int i = 0; i < kQueries; ++i) {
-    for (int j = i * kBlock; j < i * kBlock + count; j += 4) {
-      store(scores + j, lane_sums({sums[j], sums[j + 1], sums[j + 2], sums[j + 3]}));
+    for (int j = 0; j < count; j += 4) {
+      const Floats* four = sums + j * kQueries + i;
+      store(scores + i * kBlock + j, lane_sums({four[0], four[kQueries], four[2 * kQueries], four[3 * kQueries]}));
     }
   }
 }

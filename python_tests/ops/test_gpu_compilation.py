@@ -56,7 +56,7 @@ def test_triton_grids(shape, grids):
     ("shape", "grid"),
     [
         (dict(queries=1), (1, 256)),
-        (dict(queries=64, candidates=128_256), (1, 251)),  # one block of queries, so each weight is read once
+        (dict(queries=64, candidates=128_256), (1, 126)),  # one block of queries, so each weight is read once
         (dict(queries=10, candidates=8192), (1, 128)),
         (dict(queries=8, by_query=True), (8, 32)),
         (dict(queries=70_000, depth=16), (1094, 1)),

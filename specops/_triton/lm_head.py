@@ -9,23 +9,21 @@ from torch import Tensor
 from specops._triton import lm_head_kernels as kernels
 from specops._triton.launching import Chip, Launch, dot_type, find_chip, power_of_two, readable, run, stride_of
 
-PROGRAMS_PER_SM = 2
+WARPS_PER_SM = 8  # at up to 255 registers a thread
 SHARED_BYTES = 96 << 10  # one program fits on any chip, and two on an H100
 
 
-def _tiles(chip: Chip, queries: int, candidates: int, hidden: Tensor, weight: Tensor, exact: bool) -> dict[str, int]:
+def _tiles(queries: int, hidden: Tensor, weight: Tensor, exact: bool, may_be_wide: bool) -> dict[str, int]:
+    """Tile sizes that spill no register."""
     # Triton specialises on multiples of 16, and on nothing smaller. Otherwise each value is loaded by itself.
     layout = hidden.data_ptr(), weight.data_ptr(), hidden.stride(0), weight.stride(0), hidden.shape[1]
-    aligned = not any(number % 16 for number in layout)
-    block_m = min(max(power_of_two(queries), 16), 64 if aligned and not exact else 32)
-    # Larger tiles read the queries less often; smaller ones fill the chip from a small subset.
-    block_n = 128 if candidates >= 128 * chip.multiprocessors and aligned and not exact else 64
-    block_k = 32 if exact or not aligned else 128 if block_m <= 32 else 64
-    stage_bytes = block_k * (block_n * weight.itemsize + block_m * hidden.itemsize)
-    if 3 * stage_bytes > SHARED_BYTES:
-        block_k, stage_bytes = block_k // 2, stage_bytes // 2
-    stages = min(5, SHARED_BYTES // stage_bytes)
-    warps = 8 if block_m * block_n > 2048 or not aligned else 4
+    is_plain = not exact and not any(number % 16 for number in layout)
+    block_m = min(max(power_of_two(queries), 16), 64 if is_plain else 32)
+    # A tile reads all its queries from the L2 cache. With 64 of them, that is as much again as 64 rows of weights.
+    block_n = 128 if block_m == 64 and may_be_wide else 64
+    block_k = 32 if not is_plain else 128 if block_m == 16 else 64
+    stages = min(5, SHARED_BYTES // (block_k * (block_n * weight.itemsize + block_m * hidden.itemsize)))
+    warps = 4 if is_plain and block_m < 64 else 8
     return {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "num_stages": stages, "num_warps": warps}
 
 
@@ -56,11 +54,13 @@ def plan(
     by_query = rows is not None and rows.dim() == 2
     candidates = len(weight) if rows is None else rows.shape[-1]
     exact, dot = dot_type(chip, hidden, weight)
-    tiles = _tiles(chip, 1 if by_query else queries, candidates, hidden, weight, exact)
+    needs_registers = allowed is not None or (seeds is not None and (weight.itemsize == 1 or chip.arch >= 100))
+    may_be_wide = not needs_registers and candidates >= 128 * chip.multiprocessors
+    tiles = _tiles(1 if by_query else queries, hidden, weight, exact, may_be_wide)
     together = 1 if by_query else tiles["BLOCK_M"]
     blocks, row_tiles = triton.cdiv(queries, together), triton.cdiv(candidates, tiles["BLOCK_N"])
     # The lists grow with the chip and with the results, and never with the vocabulary.
-    most_splits = max(1, PROGRAMS_PER_SM * chip.multiprocessors // blocks)
+    most_splits = max(1, WARPS_PER_SM // tiles["num_warps"] * chip.multiprocessors // blocks)
     splits = triton.cdiv(row_tiles, triton.cdiv(row_tiles, most_splits))
     lists, sums = tokens.new_empty(queries, splits, k), lse.new_empty(queries, splits, 3)
 

@@ -60,30 +60,35 @@ def _look_up(rows, row_stride, token_ids, id_stride, candidates, live, all_rows)
 
 
 @triton.jit
-def _products(weight_rows, needed, hidden_rows, live, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, DOT: tl.constexpr):
-    """The weights are the left operand: it is they that fill the tensor cores' 64 rows, and need widening."""
+def _products(hidden_rows, live, weight_rows, needed, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, DOT: tl.constexpr):
+    """Queries are the rows, so that a thread holds the running sums of few of them."""
     inputs = tl.arange(0, BLOCK_K)
-    total = tl.zeros((weight_rows.shape[0], hidden_rows.shape[0]), tl.float32)
+    total = tl.zeros((hidden_rows.shape[0], weight_rows.shape[0]), tl.float32)
     for first in range(0, DEPTH, BLOCK_K):
-        inside = (inputs < DEPTH - first) | (DEPTH % BLOCK_K == 0)
-        weights = tl.load(
-            weight_rows[:, None] + (first + inputs)[None, :],
-            mask=needed[:, None] & inside[None, :], other=0.0, eviction_policy="evict_first",
-        )  # fmt: skip
-        queries = tl.load(
-            hidden_rows[None, :] + (first + inputs)[:, None], mask=live[None, :] & inside[:, None], other=0.0
-        )
-        total = tl.dot(widen(weights, DOT), queries.to(DOT), total, input_precision="tf32x3")
+        at, inside = (first + inputs)[None, :], ((inputs < DEPTH - first) | (DEPTH % BLOCK_K == 0))[None, :]
+        queries = tl.load(hidden_rows[:, None] + at, mask=live[:, None] & inside, other=0.0)
+        weights = tl.load(weight_rows[:, None] + at, needed[:, None] & inside, 0.0, eviction_policy="evict_first")
+        total = tl.dot(queries.to(DOT), tl.trans(widen(weights, DOT)), total, input_precision="tf32x3")
     return total
 
 
 @triton.jit
-def _keep_best(kept, ranks):
-    """Moves each query's best ranks into `kept` for as long as they beat its worst: after the first tile, few do."""
-    best, worst = tl.max(ranks, 0), tl.min(kept, 0)
+def _best_of(scores, candidates):
+    top = tl.max(scores, 1)
+    earliest = tl.min(tl.where(scores == top[:, None], candidates[None, :], 0x7FFFFFFF), 1)
+    return tl.where(top > -INF, _rank(top, earliest), NO_RANK), earliest
+
+
+@triton.jit
+def _keep_best(kept, scores, candidates):
+    """Moves each query's best into `kept` for as long as they beat its worst: after the first tile, few do."""
+    best, candidate = _best_of(scores, candidates)
+    worst = tl.min(kept, 1)
     while tl.max((best > worst).to(tl.int32)) > 0:
-        kept = tl.where((kept == worst[None, :]) & (best > worst)[None, :], best[None, :], kept)
-        best, worst = tl.max(tl.where(ranks < best[None, :], ranks, NO_RANK), 0), tl.min(kept, 0)
+        kept = tl.where(kept == worst[:, None], tl.maximum(best, worst)[:, None], kept)
+        scores = tl.where(candidates[None, :] == candidate[:, None], -INF, scores)
+        best, candidate = _best_of(scores, candidates)
+        worst = tl.min(kept, 1)
     return kept
 
 
@@ -127,7 +132,7 @@ def summarise(
         key = fixed_key(tl.load(seeds + query * seed_stride), tl.load(positions + query * position_stride))
 
     # Empty places differ, so that one is filled at a time. Places past k are never the worst.
-    places = tl.arange(0, BEST)[:, None] + tl.zeros((BEST, BLOCK_M), tl.int64)
+    places = tl.arange(0, BEST)[None, :] + tl.zeros((BLOCK_M, BEST), tl.int64)
     kept = tl.where(places < k, places + NO_RANK, MOST_RANK)
     top = tl.full((BLOCK_M,), -INF, tl.float32)
     mass, weighted_logs = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
@@ -135,35 +140,35 @@ def summarise(
         candidate = first + tl.arange(0, BLOCK_N)
         row, token = _look_up(rows, row_stride, token_ids, id_stride, candidate, candidate < candidates, all_rows)
         needed = token >= 0
-        scored = needed[:, None] & live[None, :]
+        scored = live[:, None] & needed[None, :]
         if allowed is not None:
-            words = allowed + query[None, :] * allowed_stride + (token >> 5)[:, None] * word_stride
-            word = tl.load(words, mask=scored & (token < allowed_tokens)[:, None], other=0)
-            scored = ((word >> (token & 31).to(tl.int32)[:, None]) & 1) != 0
-            needed = tl.max(scored.to(tl.int32), 1) > 0
+            bit = tl.where(needed & (token < allowed_tokens), token, -1).to(tl.int32)[None, :]
+            words = (allowed + query * allowed_stride)[:, None] + (bit >> 5).to(tl.int64) * word_stride
+            scored = ((tl.load(words, mask=live[:, None] & (bit >= 0), other=0) >> (bit & 31)) & 1) != 0
+            needed = tl.max(scored.to(tl.int32), 0) > 0
         if tl.max(needed.to(tl.int32)) > 0:
             scores = _products(
-                weight + row * weight_stride, needed, hidden + query * hidden_stride, live, DEPTH, BLOCK_K, DOT
+                hidden + query * hidden_stride, live, weight + row * weight_stride, needed, DEPTH, BLOCK_K, DOT
             )
             if scale is not None:
-                scores *= tl.load(scale + row * scale_stride, mask=needed, other=0.0).to(tl.float32)[:, None]
+                scores *= tl.load(scale + row * scale_stride, mask=needed, other=0.0).to(tl.float32)[None, :]
             if bias is not None:
-                scores += tl.load(bias + row * bias_stride, mask=needed, other=0.0).to(tl.float32)[:, None]
-            scores = tl.where(scored, scores * shrink[None, :], -INF)
+                scores += tl.load(bias + row * bias_stride, mask=needed, other=0.0).to(tl.float32)[None, :]
+            scores = tl.where(scored, scores * shrink[:, None], -INF)
             is_nan = scores != scores
             scores = tl.where(is_nan, -INF, scores)
 
-            new_top = tl.maximum(top, tl.max(scores, 0))
+            new_top = tl.maximum(top, tl.max(scores, 1))
             shift = _log_weight(top, new_top, stretch)
-            logs = _log_weight(scores, new_top[None, :], stretch[None, :])
+            logs = _log_weight(scores, new_top[:, None], stretch[:, None])
             weights = tl.where(is_nan, float("nan"), tl.where(scores > -INF, tl.exp(logs), 0.0))
             fade = tl.exp(shift)
-            weighted_logs = weighted_logs * fade + mass * (shift * fade) + tl.sum(weights * logs, 0)
-            top, mass = new_top, mass * fade + tl.sum(weights, 0)
+            weighted_logs = weighted_logs * fade + mass * (shift * fade) + tl.sum(weights * logs, 1)
+            top, mass = new_top, mass * fade + tl.sum(weights, 1)
 
             if seeds is not None:
-                scores += gumbel(key[None, :], token[:, None]) * tl.where(noisy, 1 / stretch, 0.0)[None, :]
-            kept = _keep_best(kept, tl.where(scores > -INF, _rank(scores, candidate[:, None]), NO_RANK))
+                scores += gumbel(key[:, None], token[None, :]) * tl.where(noisy, 1 / stretch, 0.0)[:, None]
+            kept = _keep_best(kept, scores, candidate)
 
     part = query * splits + split
     tl.store(sums + part * 3, top, mask=live)
@@ -171,7 +176,7 @@ def summarise(
     tl.store(sums + part * 3 + 2, weighted_logs, mask=live)
     last = tl.full((BLOCK_M,), MOST_RANK, tl.int64)
     for place in tl.range(k, num_stages=1):
-        last = tl.max(tl.where(kept < last[None, :], kept, NO_RANK), 0)
+        last = tl.max(tl.where(kept < last[:, None], kept, NO_RANK), 1)
         tl.store(lists + part * k + place, last, mask=live)
 
 
