@@ -36,18 +36,36 @@ class HeadClock:
         return results
 
 
-def rank(args, tested, tokenizer):
-    """From the other questions, and the target's answers to some of them."""
-    others = [pair for pair in first_prompts(args.questions, None) if pair not in tested]
-    short = sorted((text for _, text in others), key=len)[: 2 * args.answers : 2]
-    with tempfile.TemporaryDirectory() as name:
-        corpus, prompts, ranking = (Path(name) / file for file in ("corpus.jsonl", "prompts.jsonl", "ranking.json"))
-        corpus.write_text("\n".join(json.dumps(text) for _, text in others))
-        prompts.write_text("\n".join(map(json.dumps, short)))
-        flags = ["--model", args.model, "--prompts", prompts, "--max-new-tokens", 128, "--output", ranking]
-        if main(["vocab", *map(str, [corpus, *flags])]):
+def rank(name, tokenizer, texts, questions=()):
+    """All the tokens, by their frequency in the texts and in the model's answers to the questions."""
+    with tempfile.TemporaryDirectory() as folder:
+        corpus, prompts, ranking = (Path(folder) / file for file in ("corpus.jsonl", "prompts.jsonl", "ranking.json"))
+        corpus.write_text("\n".join(map(json.dumps, texts)))
+        prompts.write_text("\n".join(map(json.dumps, questions)))
+        answers = ["--prompts", prompts, "--max-new-tokens", 128] if questions else []
+        if main(["vocab", *map(str, [corpus, "--model", name, "--output", ranking, *answers])]):
             raise ValueError("ranking failed")
         return specops.load_vocab(ranking, tokenizer, len(tokenizer))
+
+
+def make_drafters(args, model, tokenizer, others):
+    """The ranking, and the drafters: by the size of their subset, then some by name."""
+    small, short = load_model(args.drafter), sorted(others, key=len)[: 2 * args.answers : 2]
+    order = rank(args.model, tokenizer, others, short)
+    sizes = [len(order) // part for part in (48, 12, 4, 2, 1)]
+    drafters = {PLAIN: None} | {size: specops.ModelDrafter(small, vocab=order[:size]) for size in sizes}
+
+    prompts = [encode(tokenizer, text) for text in short[::16]]
+    measured = specops.measure_drafter(model, drafters[sizes[2]], prompts, 48, max_nodes=32)
+    plan = specops.plan_tree(*measured)
+    print(f"\n{measured}\n{plan}\n")
+    drafters["planned tree, a quarter"] = specops.ModelDrafter(small, vocab=order[: sizes[2]], tree=plan.parents)
+
+    foreign, own = load_model(args.foreign), load_tokenizer(args.foreign)
+    quarter = rank(args.foreign, own, others)[: len(own) // 4]
+    for name, options in {"text": dict(match="text"), "tokens": {}, "tokens, a quarter": dict(vocab=quarter)}.items():
+        drafters[f"foreign, by {name}"] = specops.ModelDrafter(foreign, depth=2, tokenizers=(tokenizer, own), **options)
+    return order, drafters
 
 
 def plot(rows, path):
@@ -73,25 +91,10 @@ def plot(rows, path):
 
 def run(args):
     tested = first_prompts(args.questions, args.prompts_per_task)
-    model, tokenizer, small = load_model(args.model), load_tokenizer(args.model), load_model(args.drafter)
-    prompts, order = [encode(tokenizer, text) for _, text in tested], rank(args, tested, tokenizer)
-    sizes = [len(order) // part for part in (48, 12, 4, 2, 1)]
-    drafters = {PLAIN: None} | {size: specops.ModelDrafter(small, vocab=order[:size]) for size in sizes}
-
-    others = [
-        encode(tokenizer, text)
-        for pair in first_prompts(args.questions, None)
-        if pair not in tested
-        for text in pair[1:]
-    ]
-    measured = specops.measure_drafter(model, drafters[sizes[2]], sorted(others, key=len)[:160:20], max_nodes=32)
-    plan = specops.plan_tree(*measured)
-    print(f"\n{measured}\n{plan}\n")
-    drafters["planned tree, a quarter"] = specops.ModelDrafter(small, vocab=order[: sizes[2]], tree=plan.parents)
-    foreign, tokenizers = load_model(args.foreign), (tokenizer, load_tokenizer(args.foreign))
-    for match in ("tokens", "text"):
-        drafters[f"{args.foreign}, by {match}"] = specops.ModelDrafter(foreign, tokenizers=tokenizers, match=match)
-
+    others = [text for task, text in first_prompts(args.questions, None) if (task, text) not in tested]
+    model, tokenizer = load_model(args.model), load_tokenizer(args.model)
+    prompts = [encode(tokenizer, text) for _, text in tested]
+    order, drafters = make_drafters(args, model, tokenizer, others)
     ways = {way: by_specops(model, drafter) for way, drafter in drafters.items()}
     clock, speeds, outputs = HeadClock(), defaultdict(Speed), defaultdict(list)
     for number, prompt in enumerate(prompts, 1):  # the ways take turns, so that a busy moment slows them all
@@ -105,7 +108,7 @@ def run(args):
 
     def covered(size, extras):
         hits = [
-            torch.isin(torch.tensor(run), torch.cat([order[:size], torch.tensor(extra)]))
+            torch.isin(torch.tensor(run), torch.cat([order[:size], order.new_tensor(extra)]))
             for run, extra in zip(outputs[PLAIN], extras, strict=True)
         ]
         return 100 * torch.cat(hits).float().mean().item()
@@ -115,7 +118,7 @@ def run(args):
     )
     rows = {}
     for way, speed in speeds.items():
-        coverage = [covered(way, extras) if way in sizes else None for extras in ([[]] * len(prompts), prompts)]
+        coverage = [covered(way, extras) if isinstance(way, int) else None for extras in ([[]] * len(prompts), prompts)]
         head_ms = 1e3 * statistics.median(clock.seconds[way]) if clock.seconds[way] else None
         rows[way] = *coverage, speed.tokens / speed.steps, head_ms, speed.rate
         print(f"| {way} | " + " | ".join("" if value is None else f"{value:.2f}" for value in rows[way]) + " |")
@@ -129,7 +132,7 @@ if __name__ == "__main__":
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--foreign", default="distilbert/distilgpt2", help="a drafter with another tokenizer")
     parser.add_argument("--prompts-per-task", type=int, default=2)
-    parser.add_argument("--new-tokens", type=int, default=96)
+    parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--answers", type=int, default=80, help="how many of the target's go into the ranking")
     parser.add_argument("--plot", type=Path, default=Path("docs/vocab_sweep.png"))
     raise SystemExit(report_errors(lambda: run(parser.parse_args())))

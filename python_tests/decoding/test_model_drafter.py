@@ -19,7 +19,7 @@ from python_tests.decoding.models import (
     transformers,
 )
 from python_tests.ops.test_torch import DEVICES
-from specops.decoding import head, translation
+from specops.decoding import translation
 from specops.decoding.request import Request, Sampling
 
 SAMPLING = dict(temperature=1.3, top_k=30, top_p=0.95, min_p=0.01)
@@ -52,7 +52,7 @@ def test_a_dynamic_tree_is_the_one_that_transformers_logits_give(model_type, dev
             for score, path in level:
                 logits = logits_after(small, [*text, *path])[vocab]
                 best = (30 * (logits / 30).atanh() if model_type == "gemma2" else logits).topk(8)  # before its cap
-                chances = (best.values * head.SHARPNESS).log_softmax(0).tolist()
+                chances = best.values.log_softmax(0).tolist()
                 children += [(score + own, (*path, vocab[i])) for own, i in zip(chances, best.indices, strict=True)]
             level, scored = sorted(children, reverse=True)[:3], scored + children
         assert set(paths_of(draft)) == {path for _, path in sorted(scored, reverse=True)[:13]}

@@ -1,4 +1,4 @@
-"""A draft model's reduced LM head, and the three ways in which it chooses a node's children."""
+"""A draft model's reduced LM head, and the two ways in which it chooses a node's children."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +12,6 @@ from specops.ops.lm_head import lm_head_topk
 from specops.ops.sampling import draw_children
 
 MAX_CHILDREN = 64  # as in csrc/lm_head/lm_head.h
-# Multiplies the logits that say how likely each child is to be the target's choice: it picks its best, and does not
-# draw from the drafter's law.
-SHARPNESS = 1.5
 
 
 class Head:
@@ -46,7 +43,7 @@ class Head:
             noise = hidden.new_empty(len(hidden), min(k, self.most), dtype=torch.float32)
             tokens, logprobs, _ = self._top(hidden, k, **keys | {"positions": keys["positions"] + depth}, noise=noise)
             logits = (logprobs + noise) * keys["temperature"][:, None]
-        return tokens, (logits * SHARPNESS).log_softmax(1)
+        return tokens, logits.log_softmax(1)
 
     def draw(self, hidden: Tensor, k: int, nodes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`k` children drawn without replacement, and the ids and weights of the law that they were drawn from.
