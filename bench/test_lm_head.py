@@ -35,6 +35,14 @@ def test_lm_head_topk(race, device, queries, contender):
     torch.testing.assert_close(logprobs, unfused(hidden.float(), sliced.float(), rows)[1], atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize("contender", ["specops", "our whole head"])
+def test_a_quarter_of_the_rows(race, device, contender):
+    (weight, rows, _), hidden = head(device), torch.randn(10, H, device=device).bfloat16()
+    job = functools.partial(specops.lm_head_topk, hidden, weight, K, rows=rows if contender == "specops" else None)
+    tokens = race("lm_head_topk, 32,768 of 128,256 rows, 10 queries", contender, job)[0]
+    assert torch.isin(tokens, rows).all() == (contender == "specops")
+
+
 @pytest.mark.parametrize("contender", ["specops", "bfloat16 sliced head"])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
 def test_8_bit_head(race, device, dtype, contender):

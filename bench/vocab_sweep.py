@@ -59,7 +59,9 @@ def make_drafters(args, model, tokenizer, others):
     measured = specops.measure_drafter(model, drafters[sizes[2]], prompts, 48, max_nodes=32)
     plan = specops.plan_tree(*measured)
     print(f"\n{measured}\n{plan}\n")
-    drafters["planned tree, a quarter"] = specops.ModelDrafter(small, vocab=order[: sizes[2]], tree=plan.parents)
+    drafters[f"planned tree of {len(plan.parents)}, a quarter"] = specops.ModelDrafter(
+        small, vocab=order[: sizes[2]], tree=plan.parents
+    )
 
     foreign, own = load_model(args.foreign), load_tokenizer(args.foreign)
     quarter = rank(args.foreign, own, others)[: len(own) // 4]

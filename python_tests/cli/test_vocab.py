@@ -106,6 +106,12 @@ def test_long_text_is_cut_at_the_ends_of_words(tmp_path):
     assert all(piece.endswith(("seven", "words")) for piece in pieces[:-1])
 
 
+def test_records_without_text_are_skipped_with_a_notice(tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n\n{"text": null}\n{"turns": []}\n"b"')
+    assert list(read(tmp_path / "a.jsonl")) == ["a", "b"]
+    assert "skipped 2 of 4 records for having no text, from line 3" in capsys.readouterr().err
+
+
 def test_a_field_can_be_named(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "no", "body": ["yes \\ud83d"]}')
     assert list(read(tmp_path / "a.jsonl", ["body"])) == ["yes ?"]
@@ -126,7 +132,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, text):
     [
         ("a.jsonl", b'"a"\n\n{"text": "b}\n"c"\n', "a.jsonl, line 3 is not JSON"),
         ("a.jsonl", b'"a"\n{"text": "b', "a.jsonl, line 2 is not JSON: Unterminated string"),
-        ("a.jsonl", b'"a"\n{"body": "b"}', "line 2 has no text under text, content"),
+        ("a.jsonl", b'{"body": "b"}\n' * 1000 + b"never read", "a.jsonl has no text under text, content"),
         ("a.jsonl", b'{"text": ' + b"[" * 99_999, "nested too deeply"),
         ("a.jsonl", b'"' + b"x" * 300_000 + b'"', "line 1 is over the limit"),
         ("a.txt", b"PAR1\0\0", "holds NUL characters"),

@@ -8,7 +8,7 @@ import specops
 class Medusa(specops.Drafter):
     """Head i reads the state that gave the request's last token, and guesses the i-th token after it."""
 
-    hidden_layers = (-1,)
+    observed_layers = (-1,)
 
     def __init__(self, blocks, head, choices):
         """`choices` are paths of ranks, all of one length and padded with -1."""
@@ -34,7 +34,7 @@ class Medusa(specops.Drafter):
 class Eagle(specops.Drafter):
     """One attention layer that predicts the target's next state from a state and the token after it."""
 
-    hidden_layers = (-1,)
+    observed_layers = (-1,)
     POSITIONS = 256
 
     def __init__(self, model, depth=3, width=3, nodes=12):

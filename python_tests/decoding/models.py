@@ -97,10 +97,10 @@ class Recorder(specops.Drafter):
 
     def __init__(self, drafter):
         self.drafter, self.drafts = drafter, []
-        self.start, self.observe_hidden, self.hidden_layers = (
+        self.start, self.observe_hidden, self.observed_layers = (
             drafter.start,
             drafter.observe_hidden,
-            drafter.hidden_layers,
+            drafter.observed_layers,
         )
 
     def propose(self, requests):

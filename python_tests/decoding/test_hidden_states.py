@@ -12,7 +12,7 @@ from python_tests.ops.test_torch import DEVICES
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2"])
 def test_a_drafter_gets_the_states_of_transformers_along_the_accepted_paths(model_type):
     class Collector(Oracle):
-        hidden_layers = (1, -1, 0)
+        observed_layers = (1, -1, 0)
 
         def observe_hidden(self, requests, states):
             for request, rows in zip(requests, states, strict=True):
@@ -31,8 +31,8 @@ def test_a_drafter_gets_the_states_of_transformers_along_the_accepted_paths(mode
 
 def test_a_layer_that_the_model_lacks_is_refused():
     drafter = Oracle([])
-    drafter.hidden_layers = (3,)
-    with pytest.raises(ValueError, match="each of hidden_layers must be from -3 to 2, got 3"):
+    drafter.observed_layers = (3,)
+    with pytest.raises(ValueError, match="each of observed_layers must be from -3 to 2, got 3"):
         specops.Decoder(tiny(), drafter)
 
 

@@ -11,10 +11,12 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from specops.cli.display import note
 from specops.cli.prompts import JSON_SUFFIXES, marked_encoding, note_windows_1252, refuse_nul
 
 PIECE = 1 << 14  # characters
 MAX_RECORD = 64 << 20
+MOST_WITHOUT_TEXT = 1000  # records at the start of a file
 # Where common data sets keep their text, at any depth: `content` and `value` are those of chat messages.
 FIELDS = (
     "text", "content", "value", "turns", "prompt", "completion", "response", "instruction", "input", "output",
@@ -35,15 +37,9 @@ def read_corpus(file: io.BufferedReader, path: Path, fields: Collection[str] | N
         if not is_json:
             yield from _pieces(chunks)
             return
-        for line, record in _records(chunks, path):
-            texts = list(_texts_in(record, fields or FIELDS, True))
-            if not texts:
-                raise ValueError(
-                    f"{path}, line {line} has no text under {', '.join(fields or FIELDS)}: name the field with --field"
-                )
-            for text in texts:  # JSON can spell half of a surrogate pair, which no tokenizer takes
-                whole = text.encode(errors="replace").decode()
-                yield from _pieces(whole[at : at + PIECE] for at in range(0, len(whole), PIECE))
+        for text in _texts(_records(chunks, path), path, fields or FIELDS):
+            whole = text.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
+            yield from _pieces(whole[at : at + PIECE] for at in range(0, len(whole), PIECE))
     except (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}") from None
     except RecursionError:
@@ -82,7 +78,7 @@ def _pieces(chunks: Iterable[str]) -> Iterator[str]:
 
 def _records(chunks: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
     """Each value and its line: of JSON Lines, or of one list, however it is laid out."""
-    decoder, text, at, line, ended = json.JSONDecoder(strict=True), "", 0, 1, False
+    decoder, text, at, line, ended = json.JSONDecoder(parse_int=float), "", 0, 1, False
     while True:
         start = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
@@ -104,6 +100,26 @@ def _records(chunks: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
         else:
             yield line, record
             line, at = line + text.count("\n", at, end), end
+
+
+def _texts(records: Iterable[tuple[int, Any]], path: Path, fields: Collection[str]) -> Iterator[str]:
+    """Some records without text are usual. Nothing but those means that the field has another name."""
+    found = skipped = first = 0
+    for line, record in records:
+        texts = list(_texts_in(record, fields, True))
+        yield from texts
+        if texts:
+            found += 1
+        else:
+            skipped, first = skipped + 1, first or line
+        if not found and skipped == MOST_WITHOUT_TEXT:
+            break
+    if skipped and not found:
+        raise ValueError(f"{path} has no text under {', '.join(fields)}: name the field with --field")
+    if skipped:
+        note(
+            f"specops: {path}: skipped {skipped:,} of {skipped + found:,} records for having no text, from line {first}"
+        )
 
 
 def _texts_in(value: Any, fields: Collection[str], wanted: bool) -> Iterator[str]:

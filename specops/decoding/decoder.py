@@ -37,8 +37,9 @@ class Decoder:
         self._runner = Runner(model)
         self._drafter = _make_drafter(drafter)
         layers = model.config.num_hidden_layers
-        self._runner.hidden_layers = [
-            whole_number("each of hidden_layers", layer, -layers - 1, layers) for layer in self._drafter.hidden_layers
+        self._runner.observed_layers = [
+            whole_number("each of observed_layers", layer, -layers - 1, layers)
+            for layer in self._drafter.observed_layers
         ]
         self._model = model
         self._batch: object = None

@@ -36,7 +36,7 @@ class Draft:
 class Drafter(abc.ABC):
     """Subclass it and write `propose`. Drafts change the speed, and unless they claim to be drawn, never the text."""
 
-    hidden_layers: Sequence[int] = ()  # the entries of transformers' `hidden_states` to hand to `observe_hidden`
+    observed_layers: Sequence[int] = ()  # the entries of transformers' `hidden_states` to hand to `observe_hidden`
 
     def start(self, requests: Sequence[Request]) -> None:  # noqa: B027
         """Called once a batch, after the prefill, with all its requests."""
@@ -52,9 +52,9 @@ class Drafter(abc.ABC):
         """
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:  # noqa: B027
-        """With `hidden_layers`: the target's states at each request's prompt, and after each step at its accepted path.
+        """With `observed_layers`: the target's states at each request's prompt, and after each step at its accepted path.
 
-        Each is `[tokens, len(hidden_layers), H]`, and ends at the token before the request's last.
+        Each is `[tokens, len(observed_layers), H]`, and ends at the token before the request's last.
         """
 
 

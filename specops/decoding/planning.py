@@ -22,7 +22,7 @@ from specops.decoding.tree_size import SIZES
 
 MAX_PLANNED_DEPTH = 32
 SIBLINGS = 8  # whose acceptance is measured
-TIMINGS = 3  # of each size
+TIMINGS = 5  # of each size
 
 
 class TreePlan(NamedTuple):
@@ -105,9 +105,11 @@ def measure_drafter(
     for _ in Decoder(model, timer).stream(prompts[:batch], tokens, **options):
         if not timer.sizes:
             break
+    # A size that seems dearer than a larger one met noise, and would make drafting look better than it is.
+    medians = {size: statistics.median(seconds) for size, seconds in timer.seconds.items()}
     return Measurements(
         [count / siblings.trials for count in siblings.accepted],
-        {size: statistics.median(seconds) for size, seconds in timer.seconds.items()},
+        {size: min(seconds for larger, seconds in medians.items() if larger >= size) for size in medians},
         statistics.median(siblings.seconds),
     )
 

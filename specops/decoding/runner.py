@@ -55,7 +55,7 @@ class Runner:
         self.device: torch.device = model.device
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
         self.positions = twin.position_limit(model.config)
-        self.hidden_layers: list[int] = []
+        self.observed_layers: list[int] = []
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
@@ -74,9 +74,9 @@ class Runner:
 
     def run(self, step: Pass, tokens: Tensor, positions: Tensor, rows: Tensor | None = None) -> Output:
         """Stores the nodes' keys and values. Gives the logits after each or after `rows`, and the states of all."""
-        wanted = {"logits_to_keep": 0 if rows is None else rows, "output_hidden_states": bool(self.hidden_layers)}
+        wanted = {"logits_to_keep": 0 if rows is None else rows, "output_hidden_states": bool(self.observed_layers)}
         output = self._forward(self.model, step, tokens, positions, **wanted)
-        states = [output.hidden_states[layer][0] for layer in self.hidden_layers]
+        states = [output.hidden_states[layer][0] for layer in self.observed_layers]
         return output.logits[0], torch.stack(states, 1) if states else None
 
     def read(self, cache: PagedCache, chains: Mapping[int, tuple[int, Sequence[int]]]) -> Output:
@@ -94,7 +94,7 @@ class Runner:
             last_rows = self.tensor([i for i, last in enumerate(is_last) if last])
             outputs.append(self.run(step, self.tensor(tokens), self.tensor(positions), last_rows))
         logits, states = zip(*outputs, strict=True)
-        return torch.cat(logits), torch.cat(states) if self.hidden_layers else None
+        return torch.cat(logits), torch.cat(states) if self.observed_layers else None
 
     def _forward(self, module: Any, step: Pass, tokens: Tensor, positions: Tensor, **options: Any) -> Any:
         # Only a node too deep to be emitted can pass the limit.
