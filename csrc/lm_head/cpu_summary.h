@@ -30,6 +30,8 @@ struct Tempering {
 
 class Summary {
  public:
+  Summary() {}  // a defaulted one would have a vector of them zero every list
+
   // Takes a vector of shrunk scores, -inf where there is none, with their tokens and candidates.
   SPECOPS_FORCE_INLINE void add(const Tempering& tempering, int k, Floats scores, const uint32_t* tokens,
                                 const int* candidates) {

@@ -186,7 +186,7 @@ specops.lm_head_topk(hidden, weight, 1)
 print(peak() - before)
 """
     )
-    assert int(python(code)) < 2 << 20  # the logits would take 512 MB
+    assert int(python(code)) < 16 << 20  # the logits would take 512 MB, and all the queries' partial results 38
 
 
 def test_importing_loads_only_torch():

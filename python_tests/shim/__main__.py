@@ -26,7 +26,10 @@ def build():
     isas = dict(build_plan.native_isas())
     if "avx512" in isas:
         isas["avx512"] = [*isas["avx2"], "-DSPECOPS_PORTABLE_LANES"]
+    # SSE2 is there only to be linked. It comes last, so that the linker keeps the others' inline functions.
+    unused = {"sse2": isas.pop("sse2")} if "sse2" in isas else {}
     plan.compile_cpu_kernels(compiler, isas)
+    plan.compile_cpu_kernels([*build_plan.cxx(), *build_plan.cxx_flags("-Og")], unused)
     return plan.link(build_plan.cxx(), [*build_plan.torch_link_flags(), *SANITIZERS], "_ops.so")
 
 
