@@ -78,6 +78,15 @@ def test_a_model_that_drafts_for_itself_is_always_accepted(sampling, drawn):
     assert [result.steps for result in decoder.generate(prompts(3, 20), 29, **sampling)] == [4, 4]
 
 
+def test_drawn_children_are_distinct_and_have_weight_in_their_parents_law():
+    drafter = specops.ModelDrafter(tiny(), tree=TREE, drawn=True)
+    for _, draft in drafts_of(drafter, prompts(4, 5), temperature=0.7, top_k=4):
+        assert len(set(paths_of(draft))) == len(TREE) - 1
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            ids, weights = (table[parent + 1] for table in draft.drawn_from)
+            assert token in ids[weights > 0].tolist() and (weights > 0).sum() == 4
+
+
 def test_a_dynamic_tree_follows_the_targets_noise():
     model = tiny()
     assert specops.Decoder(model, model).generate(prompts(5), 60, temperature=3.0)[0].steps < 20
@@ -217,7 +226,7 @@ def test_a_model_with_shuffled_ids_is_always_accepted(match):
         layer.weight.data = layer.weight.data[order]
     tokenizers = tokenizer_of(letters), tokenizer_of([letters[token] for token in order])
     decoder = specops.Decoder(model, specops.ModelDrafter(small, tree=CHAIN, tokenizers=tokenizers, match=match))
-    for batch, sampling in ((prompts(3, 150), {}), (prompts(140), dict(temperature=1.0 * (match == "tokens")))):
+    for batch, sampling in ((prompts(150, 3), {}), (prompts(1, 140)[1:], dict(temperature=1.0 * (match == "tokens")))):
         results = decoder.generate(batch, 29, **sampling)
         assert results == [
             specops.Generation(plain.tokens, 4)

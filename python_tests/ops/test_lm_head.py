@@ -62,7 +62,7 @@ def test_scores_that_are_not_finite(backend, scores, tokens, probabilities, lse,
 
 
 def test_a_nan_spoils_only_the_queries_that_score_it(backend):
-    weight, hidden = torch.randn(300, 16), torch.randn(4, 16)
+    weight, hidden = torch.randn(300, 256), torch.randn(4, 256)  # enough to be shared among threads
     weight[200, 7] = hidden[3, 0] = NAN
     scored = torch.ones(4, 300, dtype=torch.bool)
     scored[1:, 200] = False
