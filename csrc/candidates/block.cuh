@@ -47,7 +47,7 @@ class Block {
       const bool passed = i < count && test(i);
       const unsigned votes = __ballot_sync(kAllLanes, passed);
       const Sums sums = over_warps(__popc(votes));
-      if (i < count) body(i, passed, before + sums.before + __popc(votes & ((1u << lane()) - 1)));
+      if (passed) body(i, before + sums.before + __popc(votes & ((1u << lane()) - 1)));
       before += sums.total;
     }
     __syncthreads();
@@ -61,7 +61,7 @@ class Block {
   }
 
   // A byte at a time. Thread t stands for the digit 255 - t, so that a scan counts from the top.
-  __device__ __forceinline__ uint32_t kth_largest(const uint32_t* keys, int count, int k) {
+  __device__ __forceinline__ uint32_t edge_of_best(const uint32_t* keys, int count, int k) {
     uint32_t key = 0;
 #pragma unroll 1
     for (int shift = 24; shift >= 0; shift -= 8) {

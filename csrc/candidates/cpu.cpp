@@ -20,9 +20,7 @@ struct Thread {
   static int in_order(int count, Test test, Body body) {
     int before = 0;
     for (int i = 0; i < count; ++i) {
-      const bool passed = test(i);
-      body(i, passed, before);
-      before += passed;
+      if (test(i)) body(i, before++);
     }
     return before;
   }
@@ -36,10 +34,14 @@ struct Thread {
     return total;
   }
 
-  // Bit by bit: 32 counts in vectors cost less than a partition's mispredicted branches.
-  static uint32_t kth_largest(const uint32_t* keys, int count, int k) {
+  // Bit by bit: counts in vectors cost less than a partition's mispredicted branches.
+  static uint32_t edge_of_best(const uint32_t* keys, int count, int k) {
     uint32_t key = 0;
-    for (uint32_t bit = 1u << 31; bit; bit >>= 1) key |= count_over(keys, count, (key | bit) - 1) >= k ? bit : 0;
+    for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
+      const int reach = count_over(keys, count, (key | bit) - 1);
+      key |= reach >= k ? bit : 0;
+      if (reach == k) break;
+    }
     return key;
   }
 

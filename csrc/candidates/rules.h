@@ -3,9 +3,9 @@
 //
 //   each(count, body)                 body(i), in any order
 //   top_down(count, parent_of, body)  body(i), after the body of its parent; parent_of(i) is below i
-//   in_order(count, test, body)       body(i, passed, how many before i passed); gives how many passed
+//   in_order(count, test, body)       body(i, how many before i passed) for each i that passes; gives how many did
 //   count_over(keys, count, key)      how many keys are above `key`
-//   kth_largest(keys, count, k)       for k from 1 to count
+//   edge_of_best(keys, count, k)      a key that at least k reach and at most k pass; k is from 1 to count
 //
 // and for use inside a body: claim(slot, key), which fills an empty slot and gives its key, and raise(word, value).
 #pragma once
@@ -29,31 +29,23 @@ struct Cut {
 template <class Worker>
 SPECOPS_RULE Cut cut_for(Worker& worker, const uint32_t* keys, int count, int64_t wanted) {
   if (wanted >= count) return {};
-  const uint32_t key = worker.kth_largest(keys, count, int(wanted));
+  const uint32_t key = worker.edge_of_best(keys, count, int(wanted));
   return {key, key ? int(wanted) - worker.count_over(keys, count, key) : 0};
 }
 
-// Zeroes the keys that the cut drops, and uses up its ties.
-template <class Worker>
-SPECOPS_RULE void apply(Worker& worker, Cut& cut, uint32_t* keys, int count) {
-  if (!cut.key) return;
-  cut.ties -= worker.in_order(
-      count, [&](int i) { return keys[i] == cut.key; },
-      [&](int i, bool ties, int before) {
-        if (keys[i] < cut.key || (ties && before >= cut.ties)) keys[i] = 0;
-      });
-}
-
-// Calls `keep(i, place)` for the best `wanted` keys, in their order, and gives their number.
+// Calls `keep(i, place)` for the keys that the cut keeps, in their order, and gives their number. It uses up the cut's
+// ties, and zeroes the keys that tie in vain.
 template <class Worker, class Keep>
-SPECOPS_RULE int keep_best(Worker& worker, uint32_t* keys, int count, int wanted, Keep keep) {
-  Cut cut = cut_for(worker, keys, count, wanted);
-  apply(worker, cut, keys, count);
-  return worker.in_order(
-      count, [&](int i) { return keys[i] != 0; },
-      [&](int i, bool kept, int place) {
-        if (kept) keep(i, place);
-      });
+SPECOPS_RULE int keep_by(Worker& worker, Cut& cut, uint32_t* keys, int count, Keep keep) {
+  const uint32_t edge = cut.key;
+  const int ties = edge ? worker.count_over(keys, count, edge - 1) - worker.count_over(keys, count, edge) : 0;
+  if (ties > cut.ties) {
+    worker.in_order(
+        count, [=](int i) { return keys[i] == edge; },
+        [&](int i, int before) { keys[i] = before < cut.ties ? edge : 0; });
+  }
+  cut.ties -= ties;
+  return worker.in_order(count, [=](int i) { return keys[i] >= greater(edge, 1u); }, keep);
 }
 
 // -2 for an invalid one, which only a GPU can meet in a node that matters.
@@ -74,7 +66,7 @@ SPECOPS_INLINE int place_among(const int32_t* rising, int count, int value) {
 // tree_select's first phase. A key never exceeds its parent's, and ties go to the lower index, so the best form a tree.
 template <class Worker>
 SPECOPS_RULE void serve(const TreeSelect& args, Worker& worker, int64_t request, uint32_t* keys) {
-  const Candidates& from = args.from;
+  const Candidates from = args.from;  // a copy, which no store can alias
   const uint32_t root = key_of(from.scores(request, 0));
   const auto parent_of = [&](int node) { return parent_in(from, request, node); };
   worker.top_down(from.count, parent_of, [&](int node) {
@@ -84,8 +76,9 @@ SPECOPS_RULE void serve(const TreeSelect& args, Worker& worker, int64_t request,
   });
   uint32_t* kept_keys = args.kept_keys + request * args.max_nodes;
   int32_t* kept_nodes = args.kept_nodes + request * args.max_nodes;
-  const int kept = keep_best(worker, keys, from.count, args.max_nodes,
-                             [&](int node, int place) { kept_keys[place] = keys[node], kept_nodes[place] = node; });
+  Cut cut = cut_for(worker, keys, from.count, args.max_nodes);
+  const int kept = keep_by(worker, cut, keys, from.count,
+                           [&](int node, int place) { kept_keys[place] = keys[node], kept_nodes[place] = node; });
   worker.each(args.max_nodes - kept, [&](int i) { kept_keys[kept + i] = 0; });
 }
 
@@ -108,9 +101,8 @@ SPECOPS_RULE void pack(const TreeSelect& args, Worker& worker, int64_t begin, in
   for (int64_t request = begin; request < end; ++request) {
     const int32_t* nodes = args.kept_nodes + request * width;
     worker.each(width, [&](int i) { keys[i] = args.kept_keys[request * width + i]; });
-    apply(worker, cut, keys, width);
     int32_t* source = args.source + offset;
-    const int kept = keep_best(worker, keys, width, width, [&](int i, int place) { source[place] = nodes[i]; });
+    const int kept = keep_by(worker, cut, keys, width, [&](int i, int place) { source[place] = nodes[i]; });
     worker.each(width, [&](int place) {
       if (place < kept) {
         const int parent = parent_in(args.from, request, source[place]);
@@ -128,26 +120,27 @@ SPECOPS_RULE void pack(const TreeSelect& args, Worker& worker, int64_t begin, in
 
 template <class Worker>
 SPECOPS_RULE void serve(const TreeGrow& args, Worker& worker, int64_t request, uint32_t* keys) {
-  const Candidates& from = args.from;
+  const Candidates from = args.from;
+  const NewCandidates grown = args.grown;
   const int read = args.read_count, children = args.level * args.k;
-  worker.each(from.count + children, [&](int node) {
-    if (node < from.count) {
-      const int parent = greater(-1, parent_in(from, request, node));
-      return args.grown.set(request, node, from.scores(request, node), from.tokens(request, node), parent);
-    }
-    const int child = node - from.count, origin = child / args.k;
+  worker.each(from.count, [&](int node) {
+    const int parent = greater(-1, parent_in(from, request, node));
+    grown.set(request, node, from.scores(request, node), from.tokens(request, node), parent);
+  });
+  worker.each(children, [&](int child) {
+    const int node = from.count + child, origin = child / args.k;
     const int64_t parent = args.read(request, read - args.level + origin), row = request * args.level + origin;
     const int64_t token = args.child_tokens(row, child % args.k);
     const bool hangs = parent >= 0 && parent < from.count && token >= 0;
     const float score = hangs ? from.scores(request, parent) + args.child_logprobs(row, child % args.k) : -INFINITY;
     keys[child] = key_of(score);
-    args.grown.set(request, node, keys[child] ? score : -INFINITY, keys[child] ? token : -1, keys[child] ? parent : -1);
+    grown.set(request, node, keys[child] ? score : -INFINITY, keys[child] ? token : -1, keys[child] ? parent : -1);
   });
 
   int32_t* new_read = args.new_read + request * (read + args.width);
-  const int chosen = !args.width ? 0 : keep_best(worker, keys, children, args.width, [&](int child, int place) {
-    new_read[read + place] = from.count + child;
-  });
+  Cut cut = args.width ? cut_for(worker, keys, children, args.width) : Cut{kRootKey, 0};
+  const int chosen =
+      keep_by(worker, cut, keys, children, [&](int child, int place) { new_read[read + place] = from.count + child; });
   const int old_words = int(ceil_div(read, 32)), words = int(ceil_div(read + args.width, 32));
   worker.each(read + args.width, [&](int slot) {
     const int place = slot - read;
@@ -226,7 +219,7 @@ SPECOPS_RULE void serve(const TreeMerge& args, Worker& worker, int64_t request, 
       });
   const auto first_of = [&](int node) { return int(~earliest[slots[node]]); };
   const auto is_first = [&](int node) { return slots[node] >= 0 && first_of(node) == node; };
-  const int kept = worker.in_order(count, is_first, [&](int node, bool, int place) { places[node] = place; });
+  const int kept = worker.in_order(count, is_first, [&](int node, int place) { places[node] = place; });
   worker.each(count, [&](int node) {
     args.places[request * count + node] = slots[node] < 0 ? -1 : places[first_of(node)];
     if (node >= kept) args.merged.set(request, node, -INFINITY, -1, -1);
