@@ -52,7 +52,7 @@ class Drafter(abc.ABC):
         """
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:  # noqa: B027
-        """With `observed_layers`: the target's states at each request's prompt, and after each step at its accepted path.
+        """The `observed_layers` of the target at each request's prompt, and after each step at its accepted path.
 
         Each is `[tokens, len(observed_layers), H]`, and ends at the token before the request's last.
         """
