@@ -7,18 +7,21 @@ namespace specops {
 namespace {
 
 constexpr size_t kMostSharedBytes = 48 << 10;
+constexpr int kBlocksPerSm = 2;  // left to itself, ptxas spills to reach an occupancy that no batch needs
 
 __device__ __forceinline__ uint32_t* shared_scratch() {
   return reinterpret_cast<uint32_t*>(&shared_memory<Block::Shared>() + 1);
 }
 
 template <class Args>
-__global__ void __launch_bounds__(Block::kThreads) serve_kernel(const __grid_constant__ Args args, uint32_t* spilled) {
+__global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
+    serve_kernel(const __grid_constant__ Args args, uint32_t* spilled) {
   Block block(shared_memory<Block::Shared>());
   serve(args, block, blockIdx.x, spilled ? spilled + blockIdx.x * args.scratch_words() : shared_scratch());
 }
 
-__global__ void __launch_bounds__(Block::kThreads) pack_kernel(const __grid_constant__ TreeSelect args, int64_t share) {
+__global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
+    pack_kernel(const __grid_constant__ TreeSelect args, int64_t share) {
   Block block(shared_memory<Block::Shared>());
   pack(args, block, blockIdx.x * share, lesser(args.requests, (blockIdx.x + 1) * share), shared_scratch());
 }
@@ -37,7 +40,7 @@ void serve_all(const char* name, const Args& args, const Device& device, void* s
 void candidates_cuda(const TreeSelect& args, const Device& device, void* stream) {
   serve_all("tree_select", args, device, stream);
   // Every block reads the whole batch's keys, so there are no more of them than can run at once.
-  const int64_t share = greater<int64_t>(1, ceil_div(args.requests, 2 * multiprocessors()));
+  const int64_t share = greater<int64_t>(1, ceil_div(args.requests, kBlocksPerSm * multiprocessors()));
   const dim3 grid(unsigned(greater<int64_t>(1, ceil_div(args.requests, share))));
   Launch{"tree_select", grid, Block::kThreads, stream, sizeof(Block::Shared) + 4 * args.max_nodes}(pack_kernel, args,
                                                                                                    share);
