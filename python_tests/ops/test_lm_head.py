@@ -113,9 +113,8 @@ def test_every_8_bit_code_has_its_value(backend, dtype):
     codes = torch.arange(256, dtype=torch.uint8).view(dtype)
     hidden, rows = torch.eye(48)[torch.arange(256) % 48].bfloat16(), torch.arange(256)
     weight = (hidden * rows[:, None]).to(torch.uint8).view(dtype)
-    chosen = rows[rows % 127 < 9] if backend.name == "triton" else rows
-    _, _, lse = backend.lm_head_topk(hidden[chosen], weight, 1, rows=chosen[:, None], scale=torch.full((256,), 0.5))
-    torch.testing.assert_close(lse, codes.float()[chosen] / 2, rtol=0, atol=0, equal_nan=True)
+    _, _, lse = backend.lm_head_topk(hidden, weight, 1, rows=rows[:, None], scale=torch.full((256,), 0.5))
+    torch.testing.assert_close(lse, codes.float() / 2, rtol=0, atol=0, equal_nan=True)
 
 
 def test_no_queries(backend):
@@ -178,15 +177,24 @@ def check(backend, rng, arguments, options):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(1, 30))
 def test_random_calls_match_the_reference(backend, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     queries, all_rows = rng.choice([1, 2, 5, 12, 13, 20, 70]), rng.choice([1, 31, 200, 1100])
     arguments, options = random_call(rng, queries, all_rows, rng.choice([1, 33, 64, 150, 400]))
-    if backend.name == "triton" and options.get("rows", arguments[1][0]).dim() == 2 and queries > 5:
-        options["rows"] = options["rows"][0].clamp(min=options["rows"].max())  # a program a query is slow here
     check(backend, rng, arguments, options)
+
+
+@pytest.mark.large
+def test_many_queries_with_long_lists_of_their_own_match_the_reference(backend):
+    test_random_calls_match_the_reference(backend, 0)
+
+
+@pytest.mark.native
+def test_the_widest_tile_matches_the_reference(backend):
+    hidden, weight = (torch.randint(-3, 4, (rows, 64)).bfloat16() for rows in (70, 1100))
+    check(backend, random.Random(0), (hidden, weight / 16, 3), dict(rows=torch.randperm(1100)))
 
 
 @pytest.mark.large

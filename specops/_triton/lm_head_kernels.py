@@ -93,21 +93,10 @@ def _keep_best(kept, scores, candidates):
 
 
 SIZES = ["queries", "candidates", "all_rows", "allowed_tokens", "k", "list_stride", "allowed_stride"]
-SMALL_TENSORS = [
-    "rows",
-    "token_ids",
-    "bias",
-    "scale",
-    "allowed",
-    "temperature",
-    "seeds",
-    "positions",
-    "entropy",
-    "noise",
-]
+BOTH_READ = ["rows", "token_ids", "temperature", "seeds", "positions"]
 
 
-@triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=SMALL_TENSORS[:-2])
+@triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=[*BOTH_READ, "bias", "scale", "allowed"])
 def summarise(
     hidden, weight, rows, token_ids, bias, scale, allowed, temperature, seeds, positions, lists, sums,
     hidden_stride, weight_stride, list_stride, row_stride, id_stride, bias_stride, scale_stride, allowed_stride,
@@ -182,7 +171,7 @@ def summarise(
 
 @triton.jit(
     do_not_specialize=["splits", "all_rows", "k", "list_stride", "noise_stride"],
-    do_not_specialize_on_alignment=["rows", "token_ids", *SMALL_TENSORS[5:]],
+    do_not_specialize_on_alignment=[*BOTH_READ, "entropy", "noise"],
 )
 def merge(
     lists, sums, rows, token_ids, temperature, seeds, positions, tokens, logprobs, lse, entropy, noise,
