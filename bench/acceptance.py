@@ -14,9 +14,7 @@ import torch
 import specops
 from bench.spec_bench import first_prompts
 from specops.cli.main import report_errors
-from specops.cli.models import encode, load_model, load_tokenizer
-from specops.decoding.cache import PagedCache
-from specops.decoding.runner import Runner
+from specops.runtime.loading import encode, load_model, load_tokenizer
 
 WIDTHS = (3, 2, 1, 1)  # children a node, level by level: 21 drafts. The first children make the chain of 4.
 REPEATS = 8  # seeds that verify each tree, where the drafts do not depend on the seed
@@ -31,24 +29,19 @@ WAYS = {
 
 class Model:
     def __init__(self, model):
-        self.runner = Runner(model)
+        self.model = model
 
     def start(self, texts):
-        self.cache = PagedCache(self.runner.device, map(len, texts.values()))
-        self.lengths = dict.fromkeys(texts, 0)
+        self.session = specops.Session(self.model)
 
     def catch_up(self, texts):
         """Reads each text but for its last token, the root."""
-        self.runner.read(self.cache, {i: (self.lengths[i], text[self.lengths[i] : -1]) for i, text in texts.items()})
-        self.lengths = {i: len(text) - 1 for i, text in texts.items()}
+        self.indices = list(texts)
+        self.session.sync({i: text[:-1] for i, text in texts.items()}, head=False)
 
     def logits(self, tokens, parents):
-        requests, nodes = tokens.shape
-        cu_nodes = list(range(0, tokens.numel() + 1, nodes))
-        mask, depth = specops.tree_mask(torch.tensor(parents * requests), torch.tensor(cu_nodes), nodes)
-        step = self.runner.plan(self.cache, list(self.lengths), list(self.lengths.values()), cu_nodes, mask)
-        positions = step.prefix_lens.repeat_interleave(nodes) + depth
-        return self.runner.run(step, tokens.flatten(), positions)[0].unflatten(0, tokens.shape)
+        trees = {i: specops.Draft(row, parents) for i, row in zip(self.indices, tokens.tolist(), strict=True)}
+        return self.session.forward(trees).logits.unflatten(0, tokens.shape)
 
 
 def draft(drafter, roots, drawn, controls):

@@ -9,7 +9,7 @@ from bench.ways import NEAR_TIE, by_specops, by_transformers, gap_at_first_diffe
 from specops import _library
 from specops.cli.display import Printer, Speed, Timer
 from specops.cli.main import report_errors
-from specops.cli.models import encode, load_model, load_tokenizer
+from specops.runtime.loading import encode, load_model, load_tokenizer
 
 NEW_TOKENS = 96
 PROMPTS = {

@@ -13,8 +13,8 @@ from bench.methods.race import PLAIN, take_turns
 from bench.tables import table
 from specops.cli.display import Speed
 from specops.cli.main import main, report_errors
-from specops.cli.models import load_model, load_processor
 from specops.dream import DreamDrafter
+from specops.runtime.loading import load_model, load_processor
 
 TRAINING_IMAGES = 96
 TRAINING_PROMPTS = """\
@@ -83,7 +83,7 @@ def measure(args):
     drafters = {PLAIN: None, '`"auto"`': "auto"} | {name: DreamDrafter(model, folder_of(args, name)) for name in RUNS}
     drafters["trained, and learning"] = DreamDrafter(model, folder_of(args, TRAINED), learning_rate=1e-4)
     drafters["trained, 8 nodes on 4 levels"] = DreamDrafter(model, folder_of(args, TRAINED), nodes=8, depth=4)
-    decoders = {name: specops.Decoder(model, drafter) for name, drafter in drafters.items()}
+    decoders = {name: specops.Decoder(model, drafter, share=True) for name, drafter in drafters.items()}
     speeds, differing = {kind: dict.fromkeys(decoders, Speed()) for kind in sets}, []
     for kind, images in sets.items():
         for number, inputs in enumerate(held_out(load_processor(args.model), images), 1):

@@ -5,7 +5,7 @@ import json
 
 import torch
 
-from specops.decoding.request import end_tokens
+from bench.ways import end_tokens
 
 LOOKED_UP = 2  # tokens a step: what its documentation advises for a CPU
 

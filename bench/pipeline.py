@@ -11,11 +11,11 @@ import specops
 from bench.pipeline_delays import SETTINGS, Turns
 from bench.tables import table
 from specops.cli.display import Speed, Timer
-from specops.cli.models import encode, load_model, load_tokenizer
 from specops.pipeline import Pipeline, Profile
 from specops.pipeline._front import Front
 from specops.pipeline._setup import make_setups
 from specops.pipeline._stage import Job
+from specops.runtime.loading import encode, load_model, load_tokenizer
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 PROMPT = "Explain why the sky is blue."

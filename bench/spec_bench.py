@@ -14,7 +14,7 @@ from bench import llama_cpp_way, results, tables
 from bench.ways import NEAR_TIE, SharedPrefill, by_specops, by_transformers
 from specops.cli.display import Speed, Timer
 from specops.cli.main import report_errors
-from specops.cli.models import encode, load_model, load_tokenizer
+from specops.runtime.loading import encode, load_model, load_tokenizer
 
 LARGE_TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")  # the rest are MT-Bench's categories
 PLAIN, TREES = "specops, plain", "specops, trees"

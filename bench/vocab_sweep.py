@@ -16,8 +16,8 @@ from bench.spec_bench import first_prompts
 from bench.ways import by_specops
 from specops.cli.display import Speed, Timer
 from specops.cli.main import main, report_errors
-from specops.cli.models import encode, load_model, load_tokenizer
-from specops.decoding import head
+from specops.drafters import head
+from specops.runtime.loading import encode, load_model, load_tokenizer
 
 PLAIN = "no drafter"
 

@@ -8,10 +8,11 @@ import copy
 import torch
 
 import specops
-from specops.decoding.request import end_tokens
+from specops.runtime.sampling import checkpoint_options
 
 NEAR_TIE = 1e-4
 PAD = 0
+UNFILTERED = dict(top_k=0, top_p=1.0, repetition_penalty=1.0)  # whatever the checkpoint sets, as for the rivals
 
 
 class Streamer:
@@ -27,6 +28,10 @@ class Streamer:
 
     def end(self):
         pass
+
+
+def end_tokens(model):
+    return checkpoint_options(model, model.config.get_text_config().vocab_size)["stop_tokens"]
 
 
 def padded(prompts, device):
@@ -77,7 +82,7 @@ def by_transformers(model, temperature=0.0, prefill=None, **options):
 def passes(model, decoder, prompts, count, temperature=0.0, texts=None):
     """Yields each pass's tokens, the prefill's first. `texts` is a dict that gets each prompt's new tokens."""
     stops, outputs, waiting, run = end_tokens(model), [[] for _ in prompts], len(prompts), []
-    for index, tokens in decoder.stream(prompts, count, temperature=temperature):
+    for index, tokens in decoder.stream(prompts, count, temperature=temperature, seed=0, **UNFILTERED):
         outputs[index] += tokens
         run, waiting = run + tokens, waiting - 1
         if not waiting:
@@ -88,7 +93,7 @@ def passes(model, decoder, prompts, count, temperature=0.0, texts=None):
 
 
 def by_specops(model, drafter, temperature=0.0, texts=None):
-    decoder = specops.Decoder(model, drafter)
+    decoder = specops.Decoder(model, drafter, share=True)  # as the command does
 
     def decode(prompts, count, timer):
         for run in passes(model, decoder, prompts, count, temperature, texts):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import specops
-from specops.decoding.request import Request
+from specops import Request
 
 
 class PromptLookup(specops.Drafter):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import specops
-from specops.decoding.request import Request
+from specops import Request
 
 # From the target's state, the head's own and the last tokens, each with a row a beam: its next state and its output.
 Cell = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -27,7 +27,9 @@ from specops.vocab import load_vocab
 
 if TYPE_CHECKING:
     from specops.adapters.transformers import generate
-    from specops.decoding import Decoder, Draft, Drafter, Generation, ModelDrafter, measure_drafter, plan_tree
+    from specops.decoding import Decoder, Generation, measure_drafter, plan_tree
+    from specops.drafters import Drafter, ModelDrafter
+    from specops.runtime import Draft, Request, Sampler, SamplingParams, Session, speculative_step
 
 __version__ = "0.1.0"
 
@@ -37,6 +39,10 @@ __all__ = [
     "Drafter",
     "Generation",
     "ModelDrafter",
+    "Request",
+    "Sampler",
+    "SamplingParams",
+    "Session",
     "attention_mass",
     "block_tree_mask",
     "conv_commit",
@@ -62,6 +68,7 @@ __all__ = [
     "quantized_attention",
     "reference",
     "sparse",
+    "speculative_step",
     "ssm_commit",
     "ssm_commit_scan",
     "ssm_tree_scan",
@@ -81,11 +88,20 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # An engine that wants one op does not load the loop.
-    if name == "generate":
-        return importlib.import_module("specops.adapters.transformers").generate
-    if name in ("controllers", "drafters"):
+    # An engine that wants one op does not load the runtime.
+    if name in (
+        "adapters",
+        "controllers",
+        "distributed",
+        "drafters",
+        "dream",
+        "pipeline",
+        "relaxed",
+        "rollouts",
+        "runtime",
+    ):
         return importlib.import_module(f"specops.{name}")
-    if name in __all__:
-        return getattr(importlib.import_module("specops.decoding"), name)
+    for package in ("runtime", "drafters", "decoding", "adapters.transformers") if name in __all__ else ():
+        if name in (module := importlib.import_module(f"specops.{package}")).__all__:
+            return getattr(module, name)
     raise AttributeError(f"module 'specops' has no attribute {name!r}")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specops._refusals import FLOATS, Checks
+from specops._checks import FLOATS, Checks
 from specops.ops.attention import merge_attention, tree_attention
 from specops.ops.quantized import kv_quantize, quantized_attention
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops._refusals import FLOATS, INDICES, Checks
+from specops._checks import FLOATS, INDICES, Checks
 from specops.gaussian import _absorb, _uniform
 from specops.ops.relaxed import token_stats, verify_relaxed
 from specops.ops.sampling import draw_children

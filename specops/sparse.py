@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from specops._checks import FLOATS, Checks
 from specops._library import MAX_VOCABULARY
-from specops._refusals import FLOATS, Checks
 from specops.ops.sampling import draw_children
 
 __all__ = ["choose_pages", "compact_table", "split_pages"]

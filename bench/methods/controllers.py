@@ -11,11 +11,11 @@ from bench.methods.entrants import assisted, early, short
 from examples.learned_controllers import disco
 from specops import controllers
 from specops.cli.main import report_errors
-from specops.cli.models import load_model
 from specops.controllers import Controller, Limits
 from specops.controllers._budgets import _cache_bytes
-from specops.decoding.auto_drafter import AutoDrafter
-from specops.decoding.tree_size import TreeSizer
+from specops.drafters.auto import AutoDrafter
+from specops.drafters.tree_size import TreeSizer
+from specops.runtime.loading import load_model
 
 DEEPEST = 8
 
@@ -52,9 +52,15 @@ def counted_race(model, fixed, others, prompts, new_tokens, batch=1):
     def decoder(name, drafter, controller=None):
         passes = []
         if isinstance(drafter, specops.ModelDrafter):
-            run = drafter._reader.body.run
-            drafter._reader.body.run = lambda *arguments: passes.append(None) or run(*arguments)
-        made = specops.Decoder(model, drafter, controller=None if drafter == "auto" else controller or [])
+            make = drafter._make_reader
+
+            def counting_reader(lengths):
+                session = (reader := make(lengths)).session
+                session.forward = lambda *a, run=session.forward, **k: passes.append(None) or run(*a, **k)
+                return reader
+
+            drafter._make_reader = counting_reader
+        made = specops.Decoder(model, drafter, controller=None if drafter == "auto" else controller or [], share=True)
         propose = made._drafter.propose
 
         def counted(requests):

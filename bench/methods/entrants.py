@@ -3,11 +3,7 @@
 import contextlib
 from unittest import mock
 
-import torch
-
 import specops
-from specops.decoding.cache import PagedCache
-from specops.decoding.runner import Runner
 
 LONGEST = 256
 
@@ -33,27 +29,26 @@ def assisted(assistant, length):
 
 
 def decoders(model, ways):
-    return {name: specops.Decoder(model, drafter) for name, drafter in ways.items()}
+    return {name: specops.Decoder(model, drafter, share=True) for name, drafter in ways.items()}
 
 
 @contextlib.contextmanager
 def shared_start(models, start):
     """Each model reads `start` once. After that, a prefill copies its pages."""
-    read, caches = Runner.read, {model: PagedCache(model.device, [len(start)]) for model in models}
-    with torch.inference_mode():
-        for model, cache in caches.items():
-            Runner(model).read(cache, {0: (0, start)})
+    sync, sources = specops.Session.sync, {model: specops.Session(model) for model in models}
+    for source in sources.values():
+        source.sync({0: start})
 
-    def read_the_rest(runner, cache, chains, images=None):
-        chains, kept = dict(chains), caches[runner.source]
-        for owner, (prefix, tokens) in chains.items():
-            if prefix == 0 and tokens[: len(start)] == start:
-                pages = cache.block_table([owner], [len(start)])[0, : len(kept.owned[0])]
+    def sync_the_rest(session, texts, **options):
+        kept = sources[session.model].cache
+        for index, text in texts.items():
+            if not session.tokens.get(index) and text[: len(start)] == start:
+                pages = session.cache.block_table([index], [0], [len(start)])[0, : len(kept.pages[0])]
                 for layer, pair in kept.layers.items():
-                    for into, source in zip(cache.layer(layer, *pair), pair, strict=True):
-                        into[pages] = source[kept.owned[0]]
-                chains[owner] = len(start), tokens[len(start) :]
-        return read(runner, cache, chains)
+                    for into, source in zip(session.cache.layer(layer, pair), pair, strict=True):
+                        into[pages] = source[kept.pages[0]]
+                session.record({index: start})
+        return sync(session, texts, **options)
 
-    with mock.patch.object(Runner, "read", read_the_rest):
+    with mock.patch.object(specops.Session, "sync", sync_the_rest):
         yield

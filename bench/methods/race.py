@@ -14,7 +14,7 @@ from bench import results
 from bench.spec_bench import first_prompts
 from bench.ways import NEAR_TIE, gap_at_first_difference, passes
 from specops.cli.display import Speed
-from specops.cli.models import encode, load_tokenizer
+from specops.runtime.loading import encode, load_tokenizer
 
 PLAIN = "plain decoding"
 

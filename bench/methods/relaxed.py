@@ -12,9 +12,7 @@ import specops
 from bench.methods import race
 from bench.methods import relaxed_laws as laws
 from specops.cli.main import report_errors
-from specops.cli.models import load_model, load_tokenizer
-from specops.decoding.cache import PagedCache
-from specops.decoding.runner import Runner
+from specops.runtime.loading import load_model, load_tokenizer
 
 TOP_K, DRAFTS, NEIGHBOURS = 50, 4, 1000
 
@@ -54,16 +52,15 @@ PANELS = {
 
 def read_logits(models, prompts, new_tokens, stop):
     """Each model's `[P, V]`, along answers that the first one samples."""
-    runners = [Runner(model) for model in models]
-    caches = [PagedCache(runner.device, [len(prompt) + new_tokens for prompt in prompts]) for runner in runners]
-    chains, ones = {index: (0, prompt) for index, prompt in enumerate(prompts)}, torch.ones(len(prompts)).long()
+    sessions = [specops.Session(model) for model in models]
+    texts, ones = dict(enumerate(prompts)), torch.ones(len(prompts)).long()
     rows, answers = [], []
     for step in range(new_tokens):
-        logits = [runner.read(cache, chains)[0] for runner, cache in zip(runners, caches, strict=True)]
+        logits = [session.sync(texts).logits for session in sessions]
         rows.append(torch.stack(logits).float().cpu())
         controls = dict(temperature=ones.float(), top_k=ones * TOP_K, seeds=ones.cumsum(0), positions=ones * step)
         answers.append(specops.draw_children(rows[-1][0], 1, depths=ones * 0, **controls)[0])
-        chains = {index: (len(prompts[index]) + step, token) for index, token in enumerate(answers[-1].tolist())}
+        texts = {index: texts[index] + token for index, token in enumerate(answers[-1].tolist())}
     stops = (torch.cat(answers, 1) == stop).long()
     return torch.stack(rows, 2)[:, stops.cumsum(1) == stops]
 

@@ -12,7 +12,7 @@ from examples.bass import bass
 from specops import drafters
 from specops.cli.corpus import _texts_in
 from specops.cli.main import report_errors
-from specops.cli.models import load_model, load_tokenizer
+from specops.runtime.loading import load_model, load_tokenizer
 
 BATCH = 4
 

@@ -8,7 +8,7 @@ from bench.methods.entrants import assisted, chain, decoders, early, shared_star
 from bench.spec_bench import first_prompts
 from specops import drafters
 from specops.cli.main import report_errors
-from specops.cli.models import encode, load_model, load_tokenizer
+from specops.runtime.loading import encode, load_model, load_tokenizer
 
 SHARE = 0.25  # of the halves that are skipped
 SEARCH_PROMPT = "Explain how a bicycle works, and why it does not fall over."
@@ -24,8 +24,8 @@ def searched(args, model):
     """A race is too short for a search, so it runs beforehand, on a text of its own."""
     drafter = drafters.searched_layers(model, SHARE, trials=args.trials)
     first, prompt, began = drafter.skipped, encode(load_tokenizer(args.model), SEARCH_PROMPT), time.perf_counter()
-    for _ in specops.Decoder(model, drafter).stream([prompt], 4096, stop_tokens=[]):
-        if not drafter._trials:
+    for _ in specops.Decoder(model, drafter, share=True).stream([prompt], 4096, stop_tokens=[]):
+        if not drafter._searches.first.trials:
             break
     return drafter, first, time.perf_counter() - began
 

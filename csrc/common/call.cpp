@@ -7,6 +7,16 @@ namespace specops {
 using torch::stable::detail::to;
 using Handles = std::vector<AtenTensorHandle>;
 
+// FSDP and offloading libraries resize a storage to 0, and leave the tensor its shape.
+static bool fits_its_storage(AtenTensorHandle handle, const Tensor& tensor) {
+  const Tensor::Extent memory = tensor.extent();
+  if (memory.begin == memory.end) return true;
+  int64_t bytes = 0, offset = 0;
+  aoti_torch_get_storage_size(handle, &bytes);
+  aoti_torch_get_storage_offset(handle, &offset);
+  return offset * tensor.element_bytes() + int64_t(memory.end - memory.begin) <= bytes;
+}
+
 Tensor Call::adopt(AtenTensorOpaque* handle, const char* name, bool required, int position) {
   Tensor tensor(handle, op, name, position);
   if (!problem_.empty()) return tensor;
@@ -18,6 +28,9 @@ Tensor Call::adopt(AtenTensorOpaque* handle, const char* name, bool required, in
     device = tensor.device();
   } else if (tensor.device().type != device.type || tensor.device().index != device.index) {
     problem_ = tensor.name() + " must be on " + device.name() + " like " + first_ + ", got " + tensor.device().name();
+  }
+  if (tensor && problem_.empty() && !fits_its_storage(handle, tensor)) {
+    problem_ = tensor.name() + " must lie within its storage, which has been freed or resized";
   }
   return tensor;
 }

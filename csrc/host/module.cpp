@@ -21,8 +21,8 @@ void observe(TreeGrower& grower, const Rows<int>& emitted, const Rows<int>& toke
 }
 
 void add_sequence(TreeGrower& grower, const std::vector<int>& tokens, int prompt_length, float temperature,
-                  int64_t seed) {
-  grower.add_sequence(tokens, {prompt_length, temperature, seed});
+                  int64_t seed, int64_t group) {
+  grower.add_sequence(tokens, {prompt_length, temperature, seed}, group);
 }
 
 std::shared_ptr<CorpusIndex> index_corpus(const pybind11::buffer& text) {
@@ -41,6 +41,7 @@ std::shared_ptr<CorpusIndex> index_corpus(const pybind11::buffer& text) {
 PYBIND11_MODULE(_host, module) {
   using specops::CorpusIndex, specops::TreeGrower;
   module.attr("GUESSES") = specops::Recycler::kWidth;
+  module.attr("SHARED") = TreeGrower::kShared;
   pybind11::class_<CorpusIndex, std::shared_ptr<CorpusIndex>>(module, "CorpusIndex")
       .def(pybind11::init(&specops::index_corpus))
       .def("tree", &CorpusIndex::tree);

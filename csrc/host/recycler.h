@@ -1,6 +1,8 @@
 // Token Recycling: remembers the target's likeliest tokens after every node that it scored, accepted or not.
 #pragma once
 
+#include <unordered_map>
+
 #include "host/context.h"
 
 namespace specops {
@@ -20,8 +22,8 @@ class Recycler {
   const Guesses* find(const Context& context, int order) const {
     if (order > context.size()) return nullptr;
     const uint64_t key = context.hash(order);
-    const Row& row = rows_[slot(key, order)];
-    return row.key == key ? &row.guesses : nullptr;
+    const auto row = rows_.find(slot(key, order));
+    return row != rows_.end() && row->second.key == key ? &row->second.guesses : nullptr;
   }
 
   // A row is a running mean, so nodes that share a context do not race for it.
@@ -36,7 +38,7 @@ class Recycler {
   }
 
  private:
-  static constexpr size_t kSlots = 1 << 16;  // for each order: 15 MB in all, whatever the vocabulary and the traffic
+  static constexpr size_t kSlots = 1 << 16;  // for each order: 20 MB at most, whatever the vocabulary and the traffic
   static constexpr int kMemory = 5;
 
   struct Row {
@@ -61,7 +63,7 @@ class Recycler {
                            [](const Guess& a, const Guess& b) { return a.probability > b.probability; });
   }
 
-  std::vector<Row> rows_ = std::vector<Row>(kOrders * kSlots);
+  std::unordered_map<size_t, Row> rows_;  // by slot. Each prompt may have a table, so it starts empty
 };
 
 }  // namespace specops

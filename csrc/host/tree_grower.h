@@ -1,6 +1,7 @@
 // Grows a batch's draft trees best first from the predictor's chances, and learns from each step.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <queue>
 #include <stdexcept>
@@ -12,6 +13,8 @@ namespace specops {
 
 class TreeGrower {
  public:
+  static constexpr int64_t kShared = -1;  // the group whose guesses and weights outlive a batch
+
   struct Sampling {
     int prompt_length;
     float temperature;
@@ -21,25 +24,28 @@ class TreeGrower {
 
   explicit TreeGrower(std::shared_ptr<const CorpusIndex> corpus = nullptr) : corpus_(std::move(corpus)) {}
 
-  // Forgets the last batch's text. The recycled guesses and the weights stay.
+  // Forgets the last batch's text, and all that was learnt outside the shared group.
   void start() {
-    index_ = SuffixIndex();
-    sampling_.clear();
+    std::erase_if(memories_, [](const auto& each) { return each.first != kShared; });
+    memories_[kShared].index = SuffixIndex();
+    sequences_.clear();
     nodes_.clear();
     roots_ = 0;
   }
 
-  void add_sequence(const std::vector<int>& tokens, Sampling sampling) {
+  // Only the sequences of one group learn from each other.
+  void add_sequence(const std::vector<int>& tokens, Sampling sampling, int64_t group) {
     if (tokens.empty()) throw std::invalid_argument("a sequence must hold a token");
-    const int sequence = index_.add_sequence();
-    sampling_.push_back(sampling);
-    for (const int token : tokens) index_.append(sequence, token);
+    Memory& memory = memories_[group];
+    sequences_.push_back({&memory, memory.index.add_sequence(), sampling});
+    sequences_.back().append(tokens);
   }
 
   // Makes a sequence its first `kept` tokens, and then `tokens`.
   void rewind(int sequence, size_t kept, const std::vector<int>& tokens) {
-    while (index_[sequence].size() > kept) index_.pop(sequence);
-    for (const int token : tokens) index_.append(sequence, token);
+    const Sequence& own = sequences_.at(sequence);
+    while (own.tokens().size() > kept) own.memory->index.pop(own.place);
+    own.append(tokens);
   }
 
   // Finds the `budget` nodes over all `sequences` that are likeliest to be accepted, each tree within its depth and
@@ -50,7 +56,7 @@ class TreeGrower {
     nodes_.clear();
     roots_ = 0;
     for (const int sequence : sequences) {
-      nodes_.push_back({Context(index_[sequence]), sequence, int(roots_++), -1, -1, 0, 1});
+      nodes_.push_back({Context(sequences_.at(sequence).tokens()), sequence, int(roots_++), -1, -1, 0, 1});
     }
     std::priority_queue<Bud> buds;
     const auto expand = [&](size_t at) {
@@ -99,15 +105,13 @@ class TreeGrower {
     for (size_t tree = 0; tree < roots_; ++tree) {
       Context context = nodes_[tree].context;
       for (size_t depth = 0; depth < emitted[tree].size(); context = context.then(emitted[tree][depth++])) {
-        predictor_.learn(predict(context, nodes_[tree].sequence, int(depth)), emitted[tree][depth]);
+        memory_of(nodes_[tree]).predictor.learn(predict(context, nodes_[tree].sequence, int(depth)), emitted[tree][depth]);
       }
     }
-    for (size_t tree = 0; tree < roots_; ++tree) {
-      for (const int token : emitted[tree]) index_.append(nodes_[tree].sequence, token);
-    }
+    for (size_t tree = 0; tree < roots_; ++tree) sequences_[nodes_[tree].sequence].append(emitted[tree]);
     std::stable_sort(nodes_.begin(), nodes_.end(), [](const Node& a, const Node& b) { return a.tree < b.tree; });
     // Backwards, so that the likeliest nodes are the newest in a row's running mean.
-    for (size_t row = nodes_.size(); row-- > 0;) recycler_.record(nodes_[row].context, guesses[row]);
+    for (size_t row = nodes_.size(); row-- > 0;) memory_of(nodes_[row]).recycler.record(nodes_[row].context, guesses[row]);
     nodes_.clear();
     roots_ = 0;
   }
@@ -116,6 +120,23 @@ class TreeGrower {
   static constexpr float kLeastChance = 0.002f;
   // Even the surest copy ends, more often than the predictor can express. Along a chain that error would compound.
   static constexpr float kSurprise = 0.07f;
+
+  struct Memory {
+    SuffixIndex index;
+    Recycler recycler;
+    Predictor predictor;
+  };
+
+  struct Sequence {
+    Memory* memory;
+    int place;  // in its index
+    Sampling sampling;
+
+    const std::vector<int>& tokens() const { return memory->index[place]; }
+    void append(const std::vector<int>& more) const {
+      for (const int token : more) memory->index.append(place, token);
+    }
+  };
 
   struct Node {
     Context context;
@@ -130,16 +151,18 @@ class TreeGrower {
   };
 
   std::vector<Predictor::Candidate> predict(const Context& context, int sequence, int depth) const {
-    const auto [prompt_length, temperature, seed] = sampling_[sequence];
-    const uint64_t key = stream_key(seed, index_[sequence].size() - 1 + depth, Purpose::fixed, 0);
-    return predictor_.predict({context, sequence, prompt_length, temperature, key, corpus_.get()}, index_, recycler_);
+    const Sequence& own = sequences_[sequence];
+    const auto [prompt_length, temperature, seed] = own.sampling;
+    const auto& [index, recycler, predictor] = *own.memory;
+    const uint64_t key = stream_key(seed, own.tokens().size() - 1 + depth, Purpose::fixed, 0);
+    return predictor.predict({context, own.place, prompt_length, temperature, key, corpus_.get()}, index, recycler);
   }
 
+  Memory& memory_of(const Node& node) { return *sequences_[node.sequence].memory; }
+
   std::shared_ptr<const CorpusIndex> corpus_;
-  SuffixIndex index_;
-  Recycler recycler_;
-  Predictor predictor_;
-  std::vector<Sampling> sampling_;
+  std::map<int64_t, Memory> memories_;  // by group
+  std::vector<Sequence> sequences_;
   std::vector<Node> nodes_;  // the roots, then the others in the order grown
   size_t roots_ = 0;
 };

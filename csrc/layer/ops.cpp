@@ -1,4 +1,4 @@
-// Private to specops/decoding/fused.py.
+// Private to specops/runtime/fused.py.
 #include "common/call.h"
 #include "layer/layer.h"
 
@@ -17,10 +17,22 @@ struct LayerCall : Call {
     return tensor.data<float>();
   }
 
+  // A norm's weight is read at each call, in the model's own type, so that no copy of it can go stale.
+  const float* widened(const Tensor& weight, Dim size) {
+    const Scalars stored = weight.has_shape({size}).is_float().scalars();
+    if (!stored) return nullptr;
+    std::vector<float>& values = widened_.emplace_back(size.size);
+    for (int64_t at = 0; at < size.size; ++at) values[at] = stored(at, 0);
+    return values.data();
+  }
+
   static Projection projection(const Tensor& weight, int64_t inputs, int64_t outputs = -1) {
     weight.has_shape({{"N", outputs}, {"K", inputs}}).is_float().has_contiguous_rows();
     return {weight.rows(), {}, inputs, weight.size(0)};
   }
+
+ private:
+  std::vector<std::vector<float>> widened_;
 };
 
 struct BeforeAttentionOp : LayerCall {
@@ -37,7 +49,7 @@ struct BeforeAttentionOp : LayerCall {
   void check() {
     args.x = dense(x, {{"T"}, {"K"}});
     args.rows = x.size(0);
-    args.norm = {dense(norm, {{"K", x.size(1)}}), eps};
+    args.norm = {widened(norm, {"K", x.size(1)}), eps};
     args.cos = dense(cos, {{"T", args.rows}, {"D"}});
     const int64_t dim = args.head_dim = cos.size(1);
     args.sin = dense(sin, {{"T", args.rows}, {"D", dim}});
@@ -46,7 +58,7 @@ struct BeforeAttentionOp : LayerCall {
       Projection& by = args.projections[part] = projection(weights[part], x.size(1));
       if (by.outputs % dim) weights[part].refuse("must hold whole heads of ", dim, ", got ", by.outputs, " rows");
       by.bias = biases[part].has_shape({{"N", by.outputs}}).is_float().scalars();
-      if (part < 2) args.head_norms[part] = {dense(head_norms[part], {{"D", dim}}), eps};
+      if (part < 2) args.head_norms[part] = {widened(head_norms[part], {"D", dim}), eps};
     }
   }
 
@@ -77,7 +89,7 @@ struct AfterAttentionOp : LayerCall {
     args.rows = x.size(0);
     const int64_t width = x.size(1);
     args.attended = dense(attended, {{"T", args.rows}, {"H"}, {"D"}});
-    args.norm = {dense(norm, {{"K", width}}), eps};
+    args.norm = {widened(norm, {"K", width}), eps};
     args.output = projection(output, attended ? attended.size(1) * attended.size(2) : -1, width);
     args.gate = projection(gate, width);
     args.up = projection(up, width, args.gate.outputs);

@@ -7,7 +7,8 @@ import pytest
 
 from bench import demo
 from python_tests.decoding.models import greedy, tiny, tokenizer_of, transformers
-from specops.cli.display import Printer, inert
+from specops._messages import inert
+from specops.cli.display import Printer
 from specops.cli.main import main
 
 

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from specops import _host
-from specops.decoding.auto_drafter import AutoDrafter
-from specops.decoding.request import Request, Sampling
-from specops.decoding.tree_size import SHELF_LIFE, TreeSizer
+from specops.drafters.auto import AutoDrafter
+from specops.drafters.tree_size import SHELF_LIFE, TreeSizer
 from specops.ops.verify import verify
+from specops.runtime.request import Request
+from specops.runtime.sampling import SamplingParams
 
 
 def grower_of(*sequences, grower=None):
@@ -91,7 +92,10 @@ def test_a_sampled_draft_uses_the_noise_that_verify_will():
     """Four equally likely tokens: only the noise can tell which comes next."""
     hits = 0
     for seed in range(40):
-        drafter, request = AutoDrafter(), Request(0, [9, 0, 9, 1, 9, 2, 9, 3, 7, 9], 10, 2, Sampling(1, 0, 1, 0), seed)
+        drafter, request = (
+            AutoDrafter(),
+            Request(0, [9, 0, 9, 1, 9, 2, 9, 3, 7, 9], 10, 2, SamplingParams(1, 0, 1, 0), seed),
+        )
         drafter.start([request])
         root, controls = torch.tensor([-1]), dict(seeds=torch.tensor([seed]), positions=torch.tensor([9]))
         token = verify(torch.zeros(1, 4), root, root, torch.tensor([0, 1]), 1, temperature=torch.ones(1), **controls)[0]

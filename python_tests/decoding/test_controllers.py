@@ -17,7 +17,8 @@ from python_tests.decoding.watching import BATCH, bigram, chain, children, pair,
 from specops import controllers
 from specops.controllers import Controller, Limits, Outcome, Step
 from specops.controllers._budgets import PassTime
-from specops.decoding.request import Request, Sampling
+from specops.runtime.request import Request
+from specops.runtime.sampling import SamplingParams
 
 WEIGHTS = torch.randn(64, generator=torch.Generator().manual_seed(0))
 
@@ -149,7 +150,7 @@ def test_tetris_keeps_the_batchs_likeliest_guesses():
 
 def play(controller, accept, seconds=lambda lengths: (0, 1), batch=1, first=False):
     """One step on made-up chains of 100 cached tokens each. Gives their lengths, and the guesses accepted of each."""
-    step = Step([Request(index, [0] * 100, 1, 99, Sampling(0, 0, 1, 0), 0) for index in range(batch)], first)
+    step = Step([Request(index, [0] * 100, 1, 99, SamplingParams(), 0) for index in range(batch)], first)
     lengths = controller.limits(step).depths(batch)
     accepted = [min(accept(index), length) for index, length in enumerate(lengths)]
     chains, runs = [specops.Draft([0] * length) for length in lengths], [[0] * (count + 1) for count in accepted]

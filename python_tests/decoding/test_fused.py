@@ -4,8 +4,7 @@ import torch
 from python_tests.decoding.models import prompts, tiny
 from specops._library import ops
 from specops.decoding import fused
-from specops.decoding.cache import PagedCache
-from specops.decoding.runner import Runner
+from specops.runtime.runner import Runner
 
 pytestmark = [pytest.mark.family("linear"), pytest.mark.native]
 

@@ -20,7 +20,8 @@ from python_tests.decoding.models import (
 )
 from python_tests.ops.test_torch import DEVICES
 from specops.decoding import translation
-from specops.decoding.request import Request, Sampling
+from specops.runtime.request import Request
+from specops.runtime.sampling import SamplingParams
 
 SAMPLING = dict(temperature=1.3, top_k=30, top_p=0.95, min_p=0.01)
 CHAIN = [-1, 0, 1, 2, 3, 4, 5]
@@ -101,7 +102,7 @@ def test_nothing_waits_for_the_device_between_levels():
             return function(*args, **kwargs or {})
 
     shapes = [dict(depth=depth) for depth in (1, 5)] + [dict(tree=CHAIN[:n], drawn=True) for n in (2, 6)]
-    request, waits = Request(0, *prompts(5), 5, 99, Sampling(1, 0, 1, 0), 0), []
+    request, waits = Request(0, *prompts(5), 5, 99, SamplingParams(1, 0, 1, 0), 0), []
     for shape in shapes:
         drafter = specops.ModelDrafter(tiny(), vocab=range(40), **shape)
         drafter.start([request])
@@ -188,7 +189,7 @@ def test_a_growing_text_is_translated_as_if_all_at_once():
     target, own, text = byte_level_pair()
     translator, tokens = translation.Translator(target, own), target.encode(text)
     for length in range(1, len(tokens), 7):
-        request = Request(0, tokens[:length], 1, 9, Sampling(0, 0, 1, 0), 0)
+        request = Request(0, tokens[:length], 1, 9, SamplingParams(), 0)
         assert translator.text_of(request) == own.encode(target.decode(request.tokens))
         assert length - translator.settled[0].length <= 2 * translation.LOOSE
     assert translator.settled[0].length > 200
@@ -206,7 +207,7 @@ def test_guesses_are_encoded_anew_without_touching_committed_tokens():
     target, own, _ = byte_level_pair()
     translator, guesses = translation.Translator(target, own), own.encode(" cat sat 猫")
     draft = specops.Draft(guesses, range(-1, len(guesses) - 1))
-    request = Request(0, target.encode("the mat"), 1, 9, Sampling(0, 0, 1, 0), 0)
+    request = Request(0, target.encode("the mat"), 1, 9, SamplingParams(), 0)
     runs = translator.reencode(request, translator.text_of(request), draft)
     assert runs[-1] == target.encode(" cat sat 猫") and len(runs[-1]) == 3 < len(guesses)
     assert all(" cat sat 猫".startswith(target.decode(run)) for run in runs)

@@ -9,7 +9,7 @@ import specops
 from python_tests.decoding.models import RECURRENT, Oracle, greedy, paths_of, prompts, tiny, tokens_of
 from python_tests.decoding.test_model_drafter import CHAIN, TREE, drafts_of, logits_after
 from python_tests.ops.test_torch import DEVICES
-from specops.decoding.levels import LevelReader
+from specops.drafters.levels import LevelReader
 
 
 class WatchingOracle(Oracle):

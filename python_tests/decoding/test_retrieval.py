@@ -10,9 +10,10 @@ from python_tests.decoding.models import Oracle, paths_of, prompts, tiny, tokens
 from python_tests.ops.test_torch import DEVICES
 from specops import controllers
 from specops.controllers import Controller, Limits, Outcome
-from specops.decoding.request import Request, Sampling
-from specops.decoding.tree_size import TreeSizer
 from specops.drafters import Corpus, retrieval
+from specops.drafters.tree_size import TreeSizer
+from specops.runtime.request import Request
+from specops.runtime.sampling import SamplingParams
 
 BATCH = prompts(9, 1, 5)
 SEEDED = dict(temperature=0.9, top_k=20, seed=(3, 4, 5))
@@ -40,7 +41,7 @@ class Fixed(specops.Drafter):
 
 
 def proposed(drafter, room=9):
-    requests = [Request(0, [9, 1], 1, room, Sampling(0, 0, 1, 0), 0)]
+    requests = [Request(0, [9, 1], 1, room, SamplingParams(), 0)]
     drafter.start(requests)
     return paths_of(drafter.propose(requests)[0])
 

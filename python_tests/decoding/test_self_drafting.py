@@ -8,9 +8,10 @@ import specops
 from python_tests.decoding.models import OPTIONS, RECURRENT, paths_of, prompts, tiny, tokens_of
 from python_tests.ops.test_torch import DEVICES
 from specops import drafters
-from specops.decoding.controller import Controller
-from specops.decoding.limits import Limits
-from specops.decoding.request import Request, Sampling
+from specops.controllers._base import Controller
+from specops.controllers._limits import Limits
+from specops.runtime.request import Request
+from specops.runtime.sampling import SamplingParams
 
 PAGE = 4  # see conftest.py
 TREE = [-1, 0, 0, 1, 2, 3]
@@ -382,7 +383,7 @@ def test_a_drafter_never_writes_into_a_cache_that_is_not_its_texts():
     model = target()
     drafter = drafters.early_exit(model, 1)
     with pytest.raises(RuntimeError, match="has not been lent"):
-        drafter.start([Request(0, [1, 2], 1, 5, Sampling(0, 0, 1, 0), 0)])
+        drafter.start([Request(0, [1, 2], 1, 5, SamplingParams(), 0)])
     with pytest.raises(ValueError, match="another model"):
         specops.Decoder(copy.deepcopy(model), drafter).generate(BATCH, 4)
     first, second = (specops.Decoder(model, drafter).stream([prompt], 9) for prompt in BATCH[:2])

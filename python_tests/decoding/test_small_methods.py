@@ -11,7 +11,8 @@ from examples.lookups import Jacobi, Lookahead, PromptLookup
 from examples.partial_heads import coral_topk, specee_exit
 from examples.redrafter import ReDrafter
 from python_tests.decoding.models import Recorder, paths_of, prompts, tiny, tokens_of
-from specops.decoding.request import Request, Sampling
+from specops.runtime.request import Request
+from specops.runtime.sampling import SamplingParams
 from specops.testing import audit
 
 SEEDED = dict(temperature=0.8, seed=[3, 4])
@@ -50,7 +51,7 @@ def test_jacobi_converges_in_one_pass_if_tokens_depend_on_their_positions_alone(
 
 
 def test_lookaheads_window_moves_on_and_its_columns_become_guesses():
-    drafter, request = Lookahead(window=2, ngram=3), Request(0, [1, 2, 3, 4], 3, 9, Sampling(0, 0, 1, 0), 0)
+    drafter, request = Lookahead(window=2, ngram=3), Request(0, [1, 2, 3, 4], 3, 9, SamplingParams(), 0)
     drafter.start([request])
     (draft,) = drafter.propose([request])
     assert paths_of(draft) == [(2,), (2, 3)]  # the rows are 4 2 and 2 3

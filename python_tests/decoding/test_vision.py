@@ -13,7 +13,7 @@ from python_tests.decoding.vision_models import (
     split,
     tiny_vision,
 )
-from specops.cli.models import encode
+from specops.runtime.loading import encode
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import torch
 
 from python_tests.decoding.models import transformers
 from python_tests.decoding.vision_models import PROCESSOR, Image, asked, greedy_with, picture
+from specops._messages import inert
 from specops.cli import images
-from specops.cli.display import inert
 from specops.cli.images import find_images, read_image
 
 

@@ -22,6 +22,6 @@ def folders(tmp_path_factory):
 def plain(folders):
     """The last of them by itself."""
     import specops
-    from specops.cli.models import load_model
+    from specops.runtime.loading import load_model
 
     return specops.Decoder(load_model(folders[-1]), None)

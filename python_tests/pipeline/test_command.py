@@ -16,9 +16,9 @@ from python_tests.pipeline.watching import TIMEOUT, Errors, children_of, is_aliv
 from specops import Decoder
 from specops.cli import pipeline as command
 from specops.cli.main import main
-from specops.cli.models import load_model
 from specops.pipeline import Pipeline, Profile, _pipeline, _setup
 from specops.pipeline._setup import make_setups
+from specops.runtime.loading import load_model
 
 TORCHRUN = dict(
     TORCHELASTIC_RUN_ID="run", TORCHELASTIC_RESTART_COUNT="0", RANK="0", WORLD_SIZE="3", LOCAL_WORLD_SIZE="3",

@@ -9,10 +9,10 @@ import torch
 
 from bench.pipeline_delays import Setting, Turns
 from python_tests.pipeline.schedules import alone
-from specops.cli.models import load_model
 from specops.pipeline import Profile, _measuring, _profile
 from specops.pipeline._engine import ModelEngine
 from specops.pipeline._stage import Job
+from specops.runtime.loading import load_model
 
 
 @pytest.fixture

@@ -1,47 +1,18 @@
-"""What the converters share: their checks, and finding each row's request without waiting for the host."""
-
-import os
-from collections.abc import Callable
+"""What the drop-ins share: their checks, and finding each row's request without waiting for the host."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from specops.adapters._arguments import INDICES, Arguments
+from specops import _checks
 
-MAX_INT32 = 2**31 - 1
+MAX_DRAFTS = 4095  # in a chain: with its root, the largest tree
 
 
-class Checks(Arguments):
-    """Also checks plain numbers, and tensors' values."""
+class Checks(_checks.Checks):
+    """They speak of a drop-in's own arguments, where the op beneath it would name others."""
 
-    def number(self, name: str, value: object, least: int, most: int = MAX_INT32) -> None:
-        if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)) or not least <= value <= most:
-            self.refuse(name, f"be an integer from {least} to {most}", repr(value))
-
-    def indices(self, name: str, tensor: Tensor, *dims: str) -> None:
-        self.check(name, tensor, INDICES, *dims)
-
-    def values(self, name: str, expected: str, values: Tensor, wrong: Callable[[], Tensor]) -> None:
-        """Raises if any of `values` is `wrong`, but only where that costs no wait, or SPECOPS_CHECK asks for one."""
-        if torch.compiler.is_compiling() or type(values) is not Tensor or values.is_meta:
-            return
-        if values.is_cpu or os.environ.get("SPECOPS_CHECK") == "1":
-            found = values[wrong()]
-            if len(found):
-                self.refuse(name, f"be {expected}", found[0].item())
-
-    def offsets(self, name: str, offsets: Tensor, total: int) -> None:
-        """`cu_nodes`, or any such running sum, once `B` is known."""
-        self.sizes["B + 1"] = self.sizes["B"] + 1
-        self.indices(name, offsets, "B + 1")
-        expected = "offsets that start at 0, never fall and stay within their tensor"
-        self.values(name, expected, offsets[:1], lambda: offsets[:1] != 0)
-        self.values(name, expected, offsets[1:], lambda: (offsets.diff() < 0) | (offsets[1:] > total))
-
-    def batch(self, prefix_lens: Tensor, cu_nodes: Tensor, rows: int = MAX_INT32) -> None:
-        self.indices("prefix_lens", prefix_lens, "B")
-        self.offsets("cu_nodes", cu_nodes, rows)
+    package = "specops.adapters"
 
 
 def locate(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from specops.adapters._arguments import INDICES, Arguments
+from specops._checks import INDICES
+from specops.adapters._batch import Checks
 from specops.adapters.siblings import to_siblings
 from specops.ops import tree
 
@@ -39,7 +40,7 @@ def build_tree_kernel_efficient(
         retrive_index, retrive_next_token, retrive_next_sibling: `[B, N]`: flat rows, first children, next siblings.
     """
     nodes, mode = draft_token_num, tree_mask_mode
-    arguments = Arguments("sglang.build_tree_kernel_efficient")
+    arguments = Checks("sglang.build_tree_kernel_efficient")
     if mode not in (FULL_MASK, QLEN_ONLY, BITPACKED):
         arguments.refuse("tree_mask_mode", "be 0, 1 or 2", mode)
     most = MOST_PACKED_NODES if mode == BITPACKED else MOST_NODES

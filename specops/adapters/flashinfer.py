@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from specops.adapters._arguments import FLOATS, INDICES, MAX_DRAFTS, Arguments
+from specops._checks import FLOATS, INDICES
+from specops.adapters._batch import MAX_DRAFTS, Checks
 from specops.ops.sampling import draw_children
 from specops.ops.verify import verify
 
@@ -41,7 +42,7 @@ def chain_speculative_sampling(
         The tokens, int32 `[B, K + 1]` padded with -1. Then the two counters: the drafts that pass their own test,
         even after a rejection, and the drafts among the tokens.
     """
-    arguments = Arguments("flashinfer.chain_speculative_sampling")
+    arguments = Checks("flashinfer.chain_speculative_sampling")
     arguments.check("draft_probs", draft_probs, (*FLOATS, torch.float64), "B", "K", "V")
     arguments.check_rows("draft_probs", draft_probs)
     (requests, drafts, _), device = draft_probs.shape, draft_probs.device
@@ -74,7 +75,7 @@ def chain_speculative_sampling(
     return tokens.int(), accepted.add_(kept + passed_later), emitted.add_(kept)
 
 
-def _counter(arguments: Arguments, name: str, counter: Tensor | None) -> Tensor:
+def _counter(arguments: Checks, name: str, counter: Tensor | None) -> Tensor:
     if counter is None:
         return torch.zeros(arguments.sizes["B"], dtype=torch.int32, device=arguments.device)
     arguments.check(name, counter, INDICES, "B")
@@ -82,7 +83,7 @@ def _counter(arguments: Arguments, name: str, counter: Tensor | None) -> Tensor:
 
 
 def _streams(
-    arguments: Arguments, generator: torch.Generator | None, seed: int | Tensor | None, offset: int | Tensor | None
+    arguments: Checks, generator: torch.Generator | None, seed: int | Tensor | None, offset: int | Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """`verify`'s seeds and positions. As in FlashInfer, rows that share a seed and an offset are independent."""
     requests, device = arguments.sizes["B"], arguments.device
@@ -98,7 +99,7 @@ def _streams(
     return _words(arguments, "seed", seed).add(rows, alpha=_SEED_STEP_A_ROW), _words(arguments, "offset", offset)
 
 
-def _words(arguments: Arguments, name: str, value: int | Tensor) -> Tensor:
+def _words(arguments: Checks, name: str, value: int | Tensor) -> Tensor:
     """The value's 64 bits, for each request."""
     requests = arguments.sizes["B"]
     if isinstance(value, Tensor):

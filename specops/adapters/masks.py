@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from specops.adapters._arguments import INDICES
-from specops.adapters._batch import MAX_INT32, Checks, locate, offsets_of, spread, stored_lengths
+from specops._checks import INDICES, MAX_INT32
+from specops.adapters._batch import Checks, locate, offsets_of, spread, stored_lengths
 from specops.adapters._sight import Sight, bits_below, sight_of
 
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from specops.adapters._batch import MAX_INT32, Checks, locate, offsets_of, spread, stored_lengths
+from specops._checks import MAX_INT32
+from specops.adapters._batch import Checks, locate, offsets_of, spread, stored_lengths
 
 __all__ = ["compaction_slots", "from_flashinfer", "node_slots", "to_flashinfer"]
 

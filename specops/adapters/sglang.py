@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from specops.adapters._arguments import FLOATS, INDICES, Arguments
+from specops._checks import FLOATS, INDICES
+from specops.adapters._batch import Checks
 from specops.adapters._sglang_builder import MOST_NODES, build_tree_kernel_efficient
 from specops.adapters._target_only import draw_residual, passing_children
 from specops.adapters.siblings import from_siblings
@@ -38,7 +39,7 @@ def verify_tree_greedy(
         target_predict: `[B, N]`, the target's token after each row.
     """
     results = predicts, accept_index, accept_token_num, retrive_index
-    arguments = Arguments("sglang.verify_tree_greedy")
+    arguments = Checks("sglang.verify_tree_greedy")
     _check_results(arguments, *results)
     arguments.check("target_predict", target_predict, INDICES, "B", "N")
     parents, cu_nodes = _read_trees(arguments, candidates, retrive_next_token, retrive_next_sibling)
@@ -76,7 +77,7 @@ def tree_speculative_sampling_target_only(
         deterministic: has no effect.
     """
     results = predicts, accept_index, accept_token_num, retrive_index
-    arguments = Arguments("sglang.tree_speculative_sampling_target_only")
+    arguments = Checks("sglang.tree_speculative_sampling_target_only")
     for name, threshold in ("threshold_single", threshold_single), ("threshold_acc", threshold_acc):
         if threshold != 1:
             arguments.refuse(name, "be 1, since lossy acceptance is not supported", threshold)
@@ -118,7 +119,7 @@ def store_results(
         tokens, path, lengths: `verify`'s, with that `max_len`.
     """
     results = predicts, accept_index, accept_token_num, retrive_index
-    arguments = Arguments("sglang.store_results")
+    arguments = Checks("sglang.store_results")
     _check_results(arguments, *results)
     arguments.check("tokens", tokens, INDICES, "B", "max_len")
     arguments.check("path", path, INDICES, "B", "max_len")
@@ -126,7 +127,7 @@ def store_results(
     _store(*results, tokens, path.long(), lengths.long())
 
 
-def _check_results(arguments: Arguments, predicts: Tensor, accept_index: Tensor, counts: Tensor, rows: Tensor) -> None:
+def _check_results(arguments: Checks, predicts: Tensor, accept_index: Tensor, counts: Tensor, rows: Tensor) -> None:
     arguments.check("retrive_index", rows, INDICES, "B", "N")
     if not 0 < rows.shape[1] <= MOST_NODES:
         arguments.refuse("retrive_index", f"have 1 to {MOST_NODES} columns", rows.shape[1])
@@ -141,7 +142,7 @@ def _check_results(arguments: Arguments, predicts: Tensor, accept_index: Tensor,
     )
 
 
-def _read_trees(arguments: Arguments, candidates: Tensor, children: Tensor, siblings: Tensor) -> tuple[Tensor, Tensor]:
+def _read_trees(arguments: Checks, candidates: Tensor, children: Tensor, siblings: Tensor) -> tuple[Tensor, Tensor]:
     arguments.check("candidates", candidates, INDICES, "B", "N")
     arguments.check("retrive_next_token", children, INDICES, "B", "N")
     arguments.check("retrive_next_sibling", siblings, INDICES, "B", "N")

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from specops.adapters._arguments import INDICES, Arguments
+from specops._checks import INDICES
+from specops.adapters._batch import Checks
 
 __all__ = ["from_siblings", "to_siblings"]
 
@@ -14,7 +15,7 @@ def to_siblings(parents: Tensor, cu_nodes: Tensor, max_nodes: int) -> tuple[Tens
 
     No link leads to a node that hangs on the prefix, has an invalid parent, or lies at `max_nodes` or beyond.
     """
-    arguments = Arguments("siblings.to_siblings")
+    arguments = Checks("siblings.to_siblings")
     arguments.check("parents", parents, INDICES, "T")
     arguments.check("cu_nodes", cu_nodes, INDICES, "B+1")
     if cu_nodes.shape[0] == 0:
@@ -40,7 +41,7 @@ def from_siblings(first_child: Tensor, next_sibling: Tensor) -> tuple[Tensor, Te
 
     A link outside `[0, N)` is none. A node that is nobody's child gets -1, so `verify` does not count it.
     """
-    arguments = Arguments("siblings.from_siblings")
+    arguments = Checks("siblings.from_siblings")
     arguments.check("first_child", first_child, INDICES, "B", "N")
     arguments.check("next_sibling", next_sibling, INDICES, "B", "N")
     requests, width = first_child.shape

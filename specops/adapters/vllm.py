@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops.adapters._arguments import FLOATS, INDICES, MAX_DRAFTS, Arguments
+from specops._checks import FLOATS, INDICES
+from specops.adapters._batch import MAX_DRAFTS, Checks
 from specops.ops.verify import verify
 
 __all__ = ["rejection_sample"]
@@ -57,7 +58,7 @@ def rejection_sample(
     Returns:
         `sampled`, int64 `[B, K + 1]`, of which a request's first `num_sampled` count; and `num_sampled`, int32 `[B]`.
     """
-    arguments = Arguments("vllm.rejection_sample")
+    arguments = Checks("vllm.rejection_sample")
     if synthetic_conditional_rates is not None:
         arguments.refuse("synthetic_conditional_rates", "be None, because synthetic acceptance is lossy", "a tensor")
     if fly_window_size > 0:
@@ -104,7 +105,7 @@ def rejection_sample(
     return sampled.clamp_(min=0), lengths.add_(status == _UNUSABLE_ROW)
 
 
-def _check_cache(arguments: Arguments, cache: Any, steps: int) -> None:
+def _check_cache(arguments: Checks, cache: Any, steps: int) -> None:
     name, is_sharded = "draft_logits_cache.values", cache.row_mapping is not None
     arguments.check(name, cache.values, FLOATS, "rows" if is_sharded else "slots", "K", "Vd")
     arguments.check_rows(name, cache.values)

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from specops.cli.display import note
+from specops._messages import note
 from specops.cli.prompts import JSON_SUFFIXES, marked_encoding, note_windows_1252, refuse_nul
 
 PIECE = 1 << 14  # characters

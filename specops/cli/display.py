@@ -1,11 +1,11 @@
 """Shows text as it is decoded, and how fast it came."""
 
-import re
-import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+from specops._messages import inert
 
 
 @dataclass
@@ -49,15 +49,6 @@ class Timer:
         for _, run in stream:
             self.add(run)
         return self
-
-
-def inert(text: str) -> str:
-    """With the characters that would command a terminal spelled out."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
-
-
-def note(text: str) -> None:
-    print(inert(text), file=sys.stderr)
 
 
 class Printer:

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import specops
+from specops._checks import whole_number
 from specops._library import MAX_POSITIONS
+from specops._messages import note
 from specops.cli import questions
-from specops.cli.display import Printer, Speed, Timer, note
-from specops.cli.models import check_model_name, load_model, load_tokenizer
+from specops.cli.display import Printer, Speed, Timer
 from specops.cli.prompts import Question, read_prompts
-from specops.decoding.request import Sampling, whole_number
 from specops.drafters import load_corpus, retrieval
 from specops.dream import DreamDrafter
 from specops.dream._storage import holds_drafter
+from specops.runtime.loading import check_model_name, load_model, load_tokenizer
+from specops.runtime.request import seeds_for
+from specops.runtime.sampling import SamplingParams
 
 NAMED_DRAFTERS = {"auto": "auto", "recycle": "recycle", "none": None}
 
@@ -41,18 +44,17 @@ def add_sampling_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    add("--top-k", type=int, default=0, metavar="K", help="default: 0, off")
-    add("--top-p", type=float, default=1.0, metavar="P", help="default: 1, off")
-    add("--min-p", type=float, default=0.0, metavar="P", help="default: 0, off")
-    add("--seed", type=int, default=0, help="default: 0")
+    add("--top-k", type=int, metavar="K", help="0 is off; default: the model's generation config")
+    add("--top-p", type=float, metavar="P", help="1 is off; default: the model's generation config")
+    add("--min-p", type=float, metavar="P", help="0 is off; default: the model's generation config")
+    add("--repetition-penalty", type=float, metavar="R", help="1 is off; default: the model's generation config")
+    add("--seed", type=int, help="repeats the samples; default: fresh ones")
 
 
-def checked_sampling(args: argparse.Namespace) -> dict[str, Any]:
-    """`temperature`, `top_k`, `top_p` and `min_p`."""
-    sampling = dict(temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, min_p=args.min_p)
-    Sampling(**sampling)
+def checked_sampling(args: argparse.Namespace) -> SamplingParams:
+    sampling = SamplingParams(args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
     whole_number("--max-new-tokens", args.max_new_tokens, 0, MAX_POSITIONS)
-    if not args.temperature and (args.top_k > 1 or args.top_p < 1 or args.min_p > 0 or args.seed):
+    if not args.temperature and ((args.top_k or 0) > 1 or args.top_p not in (None, 1) or args.min_p or args.seed):
         note("specops: decoding is greedy, so the other sampling flags do nothing. To sample, pass --temperature")
     return sampling
 
@@ -98,17 +100,18 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--drafter recycle replays one fixed tree, so it cannot take --corpus: use auto")
     asked = questions.questions_in(args.prompts, args.model) if args.prompts else [*map(Question, prompts_of(args))]
     asked = [Question(text, (*args.image, *images)) for text, images in asked]
+    seeds = seeds_for(args.seed, len(asked))
     check_model_name(args.model, args.device)
     encoder = questions.Encoder(args.model, asked, args.raw, args.no_split)
     corpus = load_corpus(args.corpus, encoder.tokenizer) if args.corpus else None
     model = load_model(args.model, args.device)
     drafter = make_drafter(args, model, encoder.tokenizer)
-    decoder = specops.Decoder(model, retrieval(corpus, drafter) if corpus else drafter)
+    decoder = specops.Decoder(model, retrieval(corpus, drafter) if corpus else drafter, share=True)  # it has one user
 
     def stream(number: int, question: Question) -> Any:
         try:
             tokens, images = encoder(question, decoder)
-            return decoder.stream([tokens], args.max_new_tokens, seed=args.seed, images=[images], **sampling)
+            return decoder.stream([tokens], args.max_new_tokens, sampling, seed=seeds[number - 1], images=[images])
         except ValueError as error:
             raise ValueError(f"prompt {number}: {str(error).replace('prompts[0]', 'it')}") from None
 

@@ -9,13 +9,10 @@ import torch
 
 import specops
 from specops import _library
+from specops._messages import HOW_TO_REBUILD
 
 # Read from their metadata: importing them takes seconds, and some fail without a GPU.
 PACKAGES = ("triton", "transformers", "xgrammar", "flashinfer-python", "sglang", "vllm")
-HOW_TO_REBUILD = (
-    "put nvcc on PATH (or set CUDA_HOME) and run "
-    "`pip install --no-build-isolation --force-reinstall --no-deps .` in the source folder"
-)
 
 
 def print_info() -> None:

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Sequence
 
 import specops
+from specops._messages import note
 from specops.cli import generate, pipeline, sources, train, vocab
-from specops.cli.display import note
 from specops.cli.info import print_info
 from specops.cli.store import store_corpus
 

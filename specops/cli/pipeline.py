@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 
-from specops.cli.display import Printer, Speed, Timer, note
+from specops._messages import note
+from specops.cli.display import Printer, Speed, Timer
 from specops.cli.generate import add_sampling_arguments, checked_sampling, prompts_of
-from specops.cli.models import encode
 from specops.pipeline._front import WINDOW, Front, check_shape
 from specops.pipeline._profile import Profile
 from specops.pipeline._setup import Setup, check_devices, check_models, make_setups
 from specops.pipeline._torchrun import Rank
+from specops.runtime.loading import encode
+from specops.runtime.request import seeds_for
+from specops.runtime.sampling import SamplingParams
 
 MEASURED_PROMPTS, MEASURED_TOKENS = 4, 64
 
@@ -47,7 +50,8 @@ def run(args: argparse.Namespace) -> None:
     if rank and (own := rank.own(setups)) is not setups[-1]:
         return rank.draft(own)  # the last rank checks the rest, and torchrun ends this one if it refuses
 
-    sampling, texts = checked_sampling(args) | {"seed": args.seed}, prompts_of(args)
+    sampling, texts = checked_sampling(args), prompts_of(args)
+    seeds = seeds_for(args.seed, len(texts))
     check_devices(setups[-1:] if rank and not rank.is_local else setups)
     tokenizer = check_models(args.model)
     prompts = [encode(tokenizer, text, chat=not args.raw) for text in texts]
@@ -57,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         streams = []
         for number, prompt in enumerate(prompts, 1):
             try:
-                streams.append(front.stream([prompt], args.max_new_tokens, **sampling))
+                streams.append(front.stream([prompt], args.max_new_tokens, sampling, seed=seeds[number - 1]))
             except ValueError as error:
                 raise ValueError(f"prompt {number}: {str(error).replace('prompts[0]', 'it')}") from None
         speeds: list[Speed] = []
@@ -79,12 +83,14 @@ def _show(stream: Any, printer: Printer) -> Speed:
 
 
 def _pick(
-    args: argparse.Namespace, setups: list[Setup], prompts: list[list[int]], sampling: dict[str, Any]
+    args: argparse.Namespace, setups: list[Setup], prompts: list[list[int]], sampling: SamplingParams
 ) -> tuple[list[Setup], tuple[int, int]]:
     devices, threads = [setup.device for setup in setups], [setup.threads for setup in setups]
     sample, tokens = prompts[:MEASURED_PROMPTS], min(args.max_new_tokens, MEASURED_TOKENS)
     note("[measuring each model by itself]")
-    profile = Profile.measure(args.model, sample, tokens, devices=devices, threads=threads, **sampling)
+    profile = Profile.measure(
+        args.model, sample, tokens, devices=devices, threads=threads, sampling=sampling, seed=args.seed
+    )
     assert profile.per_draft
     for setup, seconds, more in zip(setups, profile.seconds, profile.per_draft, strict=True):
         rates = (f", {rate:.0%} agreed by stage {j}" for (i, j), rate in profile.acceptance.items() if i == setup.index)

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from specops.cli.images import read_image
-from specops.cli.models import check_unicode, encode, load_processor, load_tokenizer, takes_images
 from specops.cli.prompts import Question, read_prompts, read_questions
 from specops.decoding import Decoder
+from specops.runtime.loading import check_unicode, encode, load_processor, load_tokenizer, takes_images
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import specops
+from specops._checks import whole_number
 from specops._library import MAX_POSITIONS
 from specops.cli.corpus import FIELDS, read_corpus
-from specops.cli.models import encode, load_model, load_tokenizer
 from specops.cli.prompts import read_prompts
-from specops.decoding.request import Sampling, whole_number
+from specops.runtime.loading import encode, load_model, load_tokenizer
+from specops.runtime.sampling import SamplingParams
 
 PIECES_AT_ONCE = 64
 PROMPTS_AT_ONCE = 16
@@ -40,7 +41,7 @@ class Sources:
     def __init__(self, args: argparse.Namespace, verb: str) -> None:
         if not args.files and not args.prompts:
             raise ValueError(f"there is nothing to {verb}: name some files, or pass --prompts")
-        Sampling(args.temperature, 0, 1, 0)
+        SamplingParams(args.temperature)
         whole_number("--max-new-tokens", args.max_new_tokens, 1, MAX_POSITIONS)
         self.args, self.total_bytes = args, sum(map(_size_of, args.files))
         self.prompts = read_prompts(args.prompts) if args.prompts else []

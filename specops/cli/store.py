@@ -4,8 +4,8 @@ import argparse
 import itertools
 from pathlib import Path
 
+from specops._messages import inert
 from specops.cli import sources
-from specops.cli.display import inert
 from specops.drafters.corpus_file import read_header, save_corpus
 
 

@@ -11,19 +11,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from specops._checks import amount, whole_number
 from specops._library import MAX_POSITIONS, MAX_VOCABULARY
+from specops._messages import inert, note
 from specops.cli import questions
-from specops.cli.display import inert, note
 from specops.cli.images import find_images
-from specops.cli.models import check_model_name, load_model
 from specops.cli.prompts import Question
 from specops.decoding import Decoder
-from specops.decoding.limits import amount
-from specops.decoding.request import whole_number
 from specops.dream._answers import Answer, Recorder
 from specops.dream._fitting import LOSSES
 from specops.dream._network import Config
 from specops.dream._training import AnswerFiles, Run, Settings, fingerprint, sole_use
+from specops.runtime.loading import check_model_name, load_model
 
 PROMPTS_AT_ONCE = 32
 MAX_QUESTIONS = 1_000_000

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from specops._messages import inert, note
 from specops.cli import sources
-from specops.cli.display import inert, note
 from specops.vocab.ranking import Ranking, id_count, read_fields
 
 

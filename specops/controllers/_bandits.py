@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from specops.decoding.controller import Controller, Outcome, Step
-from specops.decoding.limits import UNLIMITED, Limits, amount
-from specops.decoding.request import as_list, whole_number
-from specops.decoding.shapes import MAX_DEPTH
+from specops._checks import amount, as_list, whole_number
+from specops.controllers._base import Controller, Outcome, Step
+from specops.controllers._limits import MAX_DEPTH, UNLIMITED, Limits
 
 
 @dataclass

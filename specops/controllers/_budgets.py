@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from specops.decoding.controller import Controller, Outcome, Step
-from specops.decoding.limits import MAX_BUDGET, MAX_NODES, Limits
-from specops.decoding.mixers import MIXERS
-from specops.decoding.request import whole_number
-from specops.decoding.shapes import MAX_DEPTH
-from specops.decoding.twin import check_model
+from specops._checks import whole_number
+from specops.controllers._base import Controller, Outcome, Step
+from specops.controllers._limits import MAX_BUDGET, MAX_DEPTH, Limits
+from specops.runtime.admission import admit
+from specops.runtime.draft import MAX_NODES
 
 ACCEPTANCE_MEMORY, TIME_MEMORY = 0.9, 0.98
 
@@ -111,10 +110,6 @@ def _item_bytes(model: Any) -> int:
 
 def _cache_bytes(model: Any) -> int:
     """Of one token."""
-    check_model(model)
-    config = model.config.get_text_config()
-    if config.model_type in MIXERS:
-        raise ValueError(f"specmemo counts keys and values, but not a {config.model_type} model's recurrent states")
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 2 * config.num_hidden_layers * heads * size * _item_bytes(model)
+    if (architecture := admit(model).architecture).is_recurrent:
+        raise ValueError(f"specmemo counts keys and values, but not {type(model).__name__}'s recurrent states")
+    return sum(layer.cached_values for layer in architecture.layers) * _item_bytes(model)

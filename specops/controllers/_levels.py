@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from specops.decoding.controller import Controller, Level
-from specops.decoding.limits import amount
-from specops.decoding.request import as_list, whole_number
+from specops._checks import amount, as_list, whole_number
+from specops.controllers._base import Controller, Level
 
 
 def svip(threshold: float = 0.3) -> Controller:

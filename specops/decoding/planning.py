@@ -1,6 +1,5 @@
 """Sequoia: the static tree that gives the most tokens a second, and the measurements that choose it."""
 
-import copy
 import statistics
 import time
 from collections import defaultdict
@@ -10,16 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from specops import _host
-from specops.decoding.cache import PagedCache
+from specops._checks import amount, as_list, whole_number
 from specops.decoding.decoder import Decoder
-from specops.decoding.drafter import Draft, Drafter
-from specops.decoding.head import MAX_CHILDREN
-from specops.decoding.limits import amount
-from specops.decoding.model_drafter import ModelDrafter
-from specops.decoding.request import Request, as_list, whole_number
-from specops.decoding.runner import Runner
-from specops.decoding.shapes import PlannedShape
-from specops.decoding.tree_size import SIZES
+from specops.drafters.base import Drafter, Wrapper
+from specops.drafters.head import MAX_CHILDREN
+from specops.drafters.model import ModelDrafter
+from specops.drafters.tree_size import SIZES
+from specops.runtime.draft import Draft
+from specops.runtime.request import Request
 
 MAX_PLANNED_DEPTH = 32
 SIBLINGS = 8  # whose acceptance is measured
@@ -115,24 +112,13 @@ def measure_drafter(
     )
 
 
-class _SiblingCounter(Drafter):
+class _SiblingCounter(Wrapper):
     """Drafts one level, and counts which child was accepted."""
 
     def __init__(self, drafter: ModelDrafter) -> None:
-        self.drafter = copy.copy(drafter)
-        self.drafter._shape = PlannedShape([-1] + [0] * SIBLINGS, drafter._drawn, drafter._device)
-        self.observed_layers = drafter.observed_layers
+        super().__init__(drafter.with_tree([-1] + [0] * SIBLINGS))
         self.accepted, self.trials = [0] * SIBLINGS, 0
         self.seconds: list[float] = []
-
-    def _borrow(self, runner: Runner, cache: PagedCache) -> None:
-        self.drafter._borrow(runner, cache)
-
-    def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
-        self.drafter.observe_hidden(requests, states)
-
-    def start(self, requests: Sequence[Request]) -> None:
-        self.drafter.start(requests)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         began = time.perf_counter()

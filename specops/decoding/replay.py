@@ -4,32 +4,33 @@ Nothing in a step waits for the device or depends on a value, so the host only s
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from specops import _host
-from specops.decoding.cache import PagedCache
-from specops.decoding.controls import Controls
-from specops.decoding.request import Request
-from specops.decoding.runner import Runner
-from specops.decoding.shapes import PlannedShape
+from specops.drafters.shapes import PlannedShape
 from specops.ops.sampling import draw_children
-from specops.ops.tree import tree_mask
-from specops.ops.verify import verify
+from specops.runtime.plan import Plan
+from specops.runtime.request import Request
+from specops.runtime.runner import Runner
+from specops.runtime.sampler import Sampler
+from specops.runtime.session import Session
+from specops.runtime.step import PlannedStep, StepResult, Trees
 
 # A rough prior for how often each of a token's remembered successors is the next one. It only shapes the tree.
 ACCEPTANCE = (0.4, 0.1, 0.05, 0.03, 0.02, 0.015, 0.01, 0.01)
 ROWS = {"cpu": 6, "cuda": 256}  # in a step: about where arithmetic starts to cost more than reading the weights
 MOST_NODES, MOST_DEPTH = 32, 6
 CAPTURED_TOKENS = 512  # a graph holds its page table, so it is captured anew after this many
+MOST_SUCCESSOR_ROWS, LEAST_SUCCESSOR_ROWS = 2**20, 2**10  # of all groups' tables together, and of one
 
-Verified = tuple[Tensor, Tensor, Tensor, Tensor]
 
-
-def capture(step: Callable[[], Verified], device: torch.device) -> Callable[[], Verified]:
+def capture(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """A function that replays the step. A CPU has no graphs, and runs it again."""
     if device.type != "cuda":
         return step
@@ -37,7 +38,7 @@ def capture(step: Callable[[], Verified], device: torch.device) -> Callable[[], 
     with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         results = step()
 
-    def replay() -> Verified:
+    def replay() -> Any:
         graph.replay()
         return results
 
@@ -46,26 +47,27 @@ def capture(step: Callable[[], Verified], device: torch.device) -> Callable[[], 
 
 class Recycler:
     def __init__(self, runner: Runner) -> None:
-        config = runner.model.config
-        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-        if rope in ("dynamic", "longrope") or getattr(config, "num_experts", None):
-            cause = f"a {rope} rotary embedding" if rope in ("dynamic", "longrope") else "experts"
+        if runner.switching or any("expert" in name for name, _ in runner.inner.named_parameters()):
+            cause = f"a {runner.switching[0].rope_type} rotary embedding" if runner.switching else "experts"
             raise ValueError(f'drafter="recycle" cannot run a model with {cause}, as that waits for the host')
-        # The last row takes what finished requests produce.
-        self.successors = runner.tensor([0]).repeat(runner.vocabulary + 1, len(ACCEPTANCE))
-        self.runner = runner
+        self.shared: Tensor | None = None
 
-    def stepper(self) -> Callable[[list[Request], PagedCache, Controls], list[list[int]]]:
-        """A function that takes the steps of one batch, and gives each unfinished request's new tokens."""
+    def stepper(self, session: Session, requests: list[Request]) -> Callable[[list[Request], Sampler], StepResult]:
+        """A function that takes the steps of one batch."""
+        groups = {group: place for place, group in enumerate(dict.fromkeys(each.group for each in requests))}
+        rows = min(session.architecture.vocabulary, max(MOST_SUCCESSOR_ROWS // len(groups), LEAST_SUCCESSOR_ROWS))
+        successors = self.shared if None in groups else None
+        if successors is None or successors.device != session.device:
+            # Each token's likeliest successors. A table's last row takes what finished requests produce.
+            successors = session.tensor([0]).repeat(len(groups), rows + 1, len(ACCEPTANCE))
+            self.shared = successors if None in groups else self.shared
         batch: Batch | None = None
 
-        def step(requests: list[Request], cache: PagedCache, controls: Controls) -> list[list[int]]:
+        def step(requests: list[Request], sampler: Sampler) -> StepResult:
             nonlocal batch
             if batch is None or not batch.has_room():
-                batch = Batch(self, requests, cache, controls)
-            tokens, _, _, status = batch.advance()
-            rows = zip(batch.requests, tokens.tolist(), status.tolist(), strict=True)
-            return controls.take_in(*zip(*(row for row in rows if row[0].room), strict=True))
+                batch = Batch(session, requests, sampler, successors, [groups[each.group] for each in requests])
+            return batch.advance()
 
         return step
 
@@ -73,51 +75,56 @@ class Recycler:
 class Batch:
     """The tensors that a graph reads. A request that has finished stays, as padding."""
 
-    def __init__(self, recycler: Recycler, requests: Sequence[Request], cache: PagedCache, controls: Controls) -> None:
-        runner, count = recycler.runner, len(requests)
-        self.runner, self.successors, self.requests = runner, recycler.successors, list(requests)
-        self.nodes = max(min(ROWS[runner.device.type] // count, MOST_NODES), 1)
-        planner = _host.TreePlanner(ACCEPTANCE, self.nodes, MOST_DEPTH)
-        self.shape = PlannedShape(planner.parents(self.nodes, MOST_DEPTH), False, runner.device)
-        self.parents, owners = self.shape.parents.repeat(count), [request.index for request in requests]
+    def __init__(
+        self, session: Session, requests: list[Request], sampler: Sampler, successors: Tensor, tables: list[int]
+    ) -> None:
+        self.requests, self.successors, self.tables = requests, successors, session.tensor(tables)[:, None]
+        nodes = max(min(ROWS[session.device.type] // len(requests), MOST_NODES), 1)
+        planner = _host.TreePlanner(ACCEPTANCE, nodes, MOST_DEPTH)
+        self.shape = PlannedShape(planner.parents(nodes, MOST_DEPTH), False, session.device)
         self.ends = [len(request.tokens) + min(request.room, CAPTURED_TOKENS) for request in requests]
-        step = runner.plan(cache, owners, self.ends, [b * self.nodes for b in range(count + 1)])
-        mask, self.depth = tree_mask(self.parents, step.cu_nodes, self.nodes)
-        self.sent = runner.tensor([[0] * count] * 4)  # the roots, their positions, the tokens left and those owed
-        scans = step.scans and dataclasses.replace(step.scans, mask=mask)
-        self.step = dataclasses.replace(step, prefix_lens=self.sent[1], append_at=self.sent[1], mask=mask, scans=scans)
-        self.controls = controls.by_slot | {"slots": runner.tensor(owners)}
-        if controls.sampling.min_tokens:
-            self.controls["min_tokens"] = self.sent[3]
-        if controls.allowed is not None:
-            self.controls["allowed"] = controls.allowed.expand(count * self.nodes, -1)
-        self.replay: Callable[[], Verified] | None = None
-        self.is_warm = False
+        trees = {request.index: ([0] * nodes, self.shape.parents.tolist()) for request in requests}
+        plan = Plan.of(session.cache, trees, self.ends, 2**31, session.architecture.is_recurrent)
+        self.depths = plan.positions.view(-1, nodes) - plan.prefix_lens[:, None]
+        arguments = sampler.arguments(requests, plan.tokens, plan.parents, plan.cu_nodes)
+        # The roots, their prefixes (-1 for padding) and positions, the tokens left, and those before a stop token.
+        self.sent = session.tensor([[0] * len(requests)] * 5)
+        arguments |= {"positions": self.sent[2], "max_tokens": self.sent[3], "min_tokens": self.sent[4]}
+        if not any(request.sampling.min_tokens for request in requests):
+            del arguments["min_tokens"]
+        plan = dataclasses.replace(plan, prefix_lens=self.sent[1], append_at=self.sent[1])
+        self.step = PlannedStep(
+            session, plan, Trees(plan.tokens, plan.parents, plan.cu_nodes, self.shape.depth + 1), sampler, arguments, {}
+        )
+        self.replay: Callable[[], Any] | None = None
+        self.steps = 0
 
     def has_room(self) -> bool:
         return all(len(each.tokens) <= end for each, end in zip(self.requests, self.ends, strict=True) if each.room)
 
-    def advance(self) -> Verified:
+    def advance(self) -> StepResult:
         rows = [
-            (each.tokens[-1], len(each.tokens) - 1 if each.room else -1, each.room, each.owed) for each in self.requests
+            (each.tokens[-1], root if each.room else -1, root, each.room, each.until_stop)
+            for each in self.requests
+            for root in [len(each.tokens) - 1]
         ]
         self.sent.copy_(torch.tensor(rows).T)
-        if not self.is_warm:  # Triton cannot compile during a capture
-            self.is_warm = True
-            return self._whole_step()
-        self.replay = self.replay or capture(self._whole_step, self.runner.device)
-        return self.replay()
+        self.steps += 1
+        if self.steps == 2:  # Triton cannot compile during a capture. The replay must not hold this object
+            self.replay = capture(functools.partial(Batch._launch, weakref.proxy(self)), self.sent.device)
+        return self.step.finish(self.requests, self.replay() if self.replay else self._launch())
 
-    def _whole_step(self) -> Verified:
-        roots, positions, room, _ = self.sent
-        tree = roots[:, None].repeat(1, self.nodes)
+    def _launch(self) -> Any:
+        (roots, _, positions, room, _), plan, rows = self.sent, self.step.plan, self.successors.shape[1] - 1
+        tree = plan.tokens.view_as(self.depths)
+        tree[:, 0] = roots
         for level in self.shape.levels:
-            tree[:, level.children] = self.successors[tree[:, level.nodes], : level.k].flatten(1)[:, level.picks]
-        node_positions = positions.clamp(min=0)[:, None] + self.depth.view_as(tree)
-        logits, _ = self.runner.run(self.step, tree.flatten(), node_positions.flatten())
-        controls: dict[str, Any] = self.controls | {"positions": positions.clamp(min=0), "max_tokens": room}
-        results = verify(logits, tree.flatten(), self.parents, self.step.cu_nodes, self.shape.depth + 1, **controls)
-        self.step.keep(results[1], results[2])
-        learnt = tree.where(room[:, None] > 0, len(self.successors) - 1).flatten()
-        self.successors[learnt] = draw_children(logits, len(ACCEPTANCE))[0].clamp(min=0)
-        return results
+            likeliest = self.successors[self.tables, tree[:, level.nodes] % rows, : level.k]
+            tree[:, level.children] = likeliest.flatten(1)[:, level.picks]
+        plan.positions.copy_(
+            (positions[:, None] + self.depths).flatten().clamp(max=self.step.session.runner.positions - 1)
+        )
+        launched = self.step.launch()
+        learnt = draw_children(launched[0].logits, len(ACCEPTANCE))[0].clamp(min=0)
+        self.successors[self.tables, (tree % rows).where(room[:, None] > 0, rows)] = learnt.view(*tree.shape, -1)
+        return launched

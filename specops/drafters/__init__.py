@@ -1,8 +1,10 @@
-"""Published drafters, each a function that gives a `Drafter` for `specops.Decoder`."""
+"""Every drafter, and their base class. Each published method is a function that gives a `Drafter`."""
 
+from specops.drafters.base import Drafter
 from specops.drafters.corpus import Corpus
 from specops.drafters.corpus_file import load_corpus, save_corpus
 from specops.drafters.exits import dynamic_exit, early_exit
+from specops.drafters.model import ModelDrafter
 from specops.drafters.retrieving import retrieval
 from specops.drafters.skipping import searched_layers, skip_layers
 from specops.drafters.small_cache import attended_keys, recent_keys
@@ -10,6 +12,8 @@ from specops.drafters.staging import staged
 
 __all__ = [
     "Corpus",
+    "Drafter",
+    "ModelDrafter",
     "attended_keys",
     "dynamic_exit",
     "early_exit",

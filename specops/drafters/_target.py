@@ -1,73 +1,87 @@
-"""Drafting with the target's own weights, in the target's own cache."""
+"""Drafting with the target's own weights, in the target's own session."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from specops.controllers._base import Controller
+from specops.drafters.levels import LevelReader, TargetReader
+from specops.drafters.model import ModelDrafter
+from specops.runtime.admission import admit
+from specops.runtime.architecture import unwrapped
+from specops.runtime.draft import Draft
+from specops.runtime.plan import Plan
+from specops.runtime.session import Session
 
-from specops.decoding.cache import PagedCache
-from specops.decoding.drafter import Draft
-from specops.decoding.levels import LevelReader
-from specops.decoding.mixers import MIXERS
-from specops.decoding.model_drafter import ModelDrafter
-from specops.decoding.request import Request
-from specops.decoding.runner import Runner
-from specops.decoding.twin import check_model
-
-
-class TargetReader(LevelReader):
-    """The cache holds all but each text's last token. Nodes are stored after that, where the target's will follow."""
-
-    def start(self, lengths: Sequence[int]) -> None:
-        """It has no cache of its own."""
-
-    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
-        chains = {owner: (len(text) - 1, text[-1:]) for owner, text in texts.items()}
-        hidden, _ = self.body.read(self.cache, chains)
-        self._plant(list(texts), [len(text) - 1 for text in texts.values()], slots)
-        return hidden
+HALVES = ("attention", "mlp")
+SHAPES = {"nodes", "depth", "width", "best_first", "tree"}  # among ModelDrafter's options
 
 
 class TargetDrafter(ModelDrafter):
-    """With an `assistant`, that drafts in a cache of its own, and the target's is only looked at."""
+    """With an `assistant`, that drafts in a session of its own, and the target's is only looked at."""
+
+    uses_session = True
+    _skip: frozenset[tuple[int, str]] = frozenset()
+    _narrow: Callable[[Plan], Any] | None = None
 
     def __init__(self, model: Any, assistant: Any = None, /, **options: Any) -> None:
-        check_model(model)
-        if (kind := model.config.model_type) in MIXERS:
+        if admit(model).architecture.is_recurrent:
             raise ValueError(
-                f"{type(model).__name__} is not supported by a drafter that borrows the target's KV cache: "
-                f"its model type, {kind!r}, has recurrent layers"
+                f"{type(self).__name__.lstrip('_')} cannot draft for {type(model).__name__}: it has recurrent layers"
             )
         if foreign := options.keys() & {"tokenizers", "match"}:
-            raise TypeError(f"a drafter that borrows the target's KV cache has its tokens, and takes no {min(foreign)}")
-        self._target, self._shares_cache = model, assistant is None
-        self._lent: PagedCache | None = None
-        self._texts: list[list[int]] = []
+            raise TypeError(f"a drafter that is made of the target has its tokens, and takes no {min(foreign)}")
+        self._target, self._has_assistant, self._is_attached = unwrapped(model), assistant is not None, False
         super().__init__(model if assistant is None else assistant, **options)
 
-    def _make_reader(self, model: Any) -> LevelReader:
-        return TargetReader(model) if self._shares_cache else LevelReader(model)
-
-    def _borrow(self, runner: Runner, cache: PagedCache) -> None:
-        if runner.source is not self._target:
+    def attach(self, session: Session) -> None:
+        if session.runner.inner is not self._target:
             raise ValueError("this drafter was made for another model than the Decoder's: give both the same object")
-        self._lent, self._texts = cache, []
+        # Drafting for the last batch would now overwrite what the target caches for the next.
+        self._session, self._is_attached, self._texts = session, True, {}
 
-    def start(self, requests: Sequence[Request]) -> None:
-        if self._lent is None:
-            raise RuntimeError("this drafter has not been lent the target's cache: give it to a Decoder directly")
-        self._cache, self._lent, self._texts = self._lent, None, [request.tokens for request in requests]
-        if self._shares_cache:
-            self._reader.cache = self._cache
-        super().start(requests)
+    def _make_reader(self, lengths: list[int]) -> Any:
+        if not self._is_attached:
+            raise RuntimeError("this drafter has not been given the target's session: pass it to a Decoder directly")
+        self._is_attached = False
+        return super()._make_reader(lengths) if self._has_assistant else TargetReader(self._session)
 
-    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        # Drafting for other texts would overwrite what the target has cached for these.
-        if not {id(request.tokens) for request in requests} <= set(map(id, self._texts)):
-            raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
-        if any(self.limits.depths(len(requests))):
-            self._adapt(requests)
-        return super().propose(requests)
+    def _draft(self, *arguments: Any) -> list[Draft]:
+        reader: LevelReader = self._reader
+        reader.skip, reader.narrow = self._skip, self._narrow
+        return super()._draft(*arguments)
 
-    def _adapt(self, requests: Sequence[Request]) -> None:
-        """Called before each draft, to choose the part of the target that makes it."""
+
+class PartialDrafter(TargetDrafter):
+    def __init__(self, model: Any, /, **options: Any) -> None:
+        super().__init__(model, **options)
+        self._layer_count, session = len(self._runner.architecture.layers), Session(self._runner)
+        try:
+            if any(layer.source != layer.number for layer in session.architecture.layers):
+                raise ValueError("they share their caches")
+            if any(block["mlp"] is None for block in session.runner.blocks):
+                raise ValueError("they have no module named mlp")
+            for skip in ([(0, "attention")], [(0, "mlp")], [(0, half) for half in HALVES]):
+                session.forward({0: Draft([0])}, head=False, skip=[*skip, *self._after(1)])
+        except Exception as error:
+            raise ValueError(f"the layers of {type(model).__name__} cannot be skipped: {error}") from error
+
+    def _exit_after(self, layers: int) -> None:
+        self._skip = frozenset(self._after(layers))
+
+    def _after(self, layers: int) -> Sequence[tuple[int, str]]:
+        return [*itertools.product(range(layers, self._layer_count), HALVES)]
+
+
+class ConfidentDrafter(PartialDrafter):
+    """Stops after the first token that is less likely than `_confidence`. Its default shape is a chain."""
+
+    _learns = True
+
+    def __init__(self, model: Any, length: int, /, **options: Any) -> None:
+        super().__init__(model, **options if options.keys() & SHAPES else options | {"tree": range(-1, length)})
+        self._confidence = 0.0
+        self._own = [
+            Controller(go_on=lambda level: level.top_probability >= self._confidence, name="a confidence stop")
+        ]
+        self.check_controller(*self._own)

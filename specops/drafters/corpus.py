@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from specops import _host
+from specops._checks import as_list, for_each_prompt, token_ids, whole_number
 from specops._library import MAX_VOCABULARY
-from specops.decoding.limits import MAX_NODES
-from specops.decoding.request import _each, as_list, token_ids, whole_number
+from specops.runtime.draft import MAX_NODES
 
 MAX_TOKENS = 2**31 - 1  # with one more for each document's end
 LONGEST_MATCH, END = 16, -1  # as in csrc/host/corpus_index.h
@@ -53,7 +53,10 @@ class Corpus:
             `scores`, `tokens` and `parents` on the CPU, `[B, nodes]`, best first. The roots' tokens are 0.
         """
         texts, nodes = as_list("texts", "token-id lists", texts), whole_number("nodes", nodes, 1, MAX_NODES)
-        depths = [whole_number("depth", each, 0, MAX_NODES - 1) for each in _each("depth", "number", depth, len(texts))]
+        depths = [
+            whole_number("depth", each, 0, MAX_NODES - 1)
+            for each in for_each_prompt("depth", "number", depth, len(texts))
+        ]
         if first_tokens is not None and len(as_list("first_tokens", "token-id lists", first_tokens)) != len(texts):
             raise ValueError(f"first_tokens must have a list for each of {len(texts)} texts, got {len(first_tokens)}")
         scores, tokens, parents = [], [], []

@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops.decoding.drafter import Drafter
-from specops.decoding.limits import Limits
-from specops.decoding.request import Request, as_list, whole_number
-from specops.drafters._halves import ConfidentDrafter, PartialDrafter
+from specops._checks import as_list, whole_number
+from specops.drafters._target import ConfidentDrafter, PartialDrafter
+from specops.drafters.base import Drafter, Learnt
 from specops.ops.lm_head import lm_head_topk
+from specops.runtime.request import Request
 
 DECAY = 0.95  # of the tallies, each step
+FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm")
 PROMPT_TOKENS = 32  # the last ones, which give the first tallies
 
 
 def early_exit(model: Any, layers: int, **options: Any) -> Drafter:
     """LayerSkip: drafts with the target's first `layers` layers. `options` are `ModelDrafter`'s."""
     drafter = PartialDrafter(model, **options)
-    drafter._halves.exit_after(whole_number("layers", layers, 0, drafter._halves.layers))
+    drafter._exit_after(whole_number("layers", layers, 0, drafter._layer_count))
     return drafter
 
 
@@ -36,36 +37,40 @@ def dynamic_exit(model: Any, exits: Sequence[int] | None = None, **options: Any)
 class _DynamicExit(ConfidentDrafter):
     def __init__(self, model: Any, exits: Sequence[int] | None, **options: Any) -> None:
         super().__init__(model, 18, **options)
-        last = self._halves.layers - 1
+        last = self._layer_count - 1
         given = range(1, last + 1) if exits is None else as_list("exits", "numbers of layers", exits)
         self._exits = sorted({whole_number(f"exits[{i}]", layers, 1, last) for i, layers in enumerate(given)})
         if not self._exits:
             raise ValueError(f"there is no exit to choose: exits is {exits}, and the model has {last + 1} layers")
-        self.observed_layers = [*self._exits, -1]
+        self.observed_layers, body = [*self._exits, -1], self._runner.inner.get_decoder()
+        if not (norms := [getattr(body, name) for name in FINAL_NORMS if getattr(body, name, None)]):
+            raise ValueError(f"{type(body).__name__} has no final norm that dynamic_exit knows")
+        # By exit: the tokens that agreed with the last layer's and those that did not, and their summed confidence.
+        self._norm, self._tallies = norms[0], Learnt(torch.zeros(2, 2, len(self._exits), dtype=torch.float64))
 
     def start(self, requests: Sequence[Request]) -> None:
         super().start(requests)
-        # By exit: the guesses that agreed with the last layer's and those that did not, and their summed confidence.
-        self._counts, self._sums = torch.zeros(2, 2, len(self._exits), dtype=torch.float64)
-        self._first_row, self._length = -PROMPT_TOKENS, 0
+        self._tallies.start(requests)
+        self._first_row = -PROMPT_TOKENS
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
-        rows, head = torch.cat([own[self._first_row :] for own in states]), self._head
-        self._first_row = 0  # from now on, they are accepted paths
-        early = self._halves.final_norm(rows[:, :-1]).flatten(0, 1)
-        guesses, logprobs, _ = lm_head_topk(early, head.weight, 1, **head.options)
-        agree = guesses.view(len(rows), -1) == lm_head_topk(rows[:, -1], head.weight, 1, bias=self._layer.bias)[0]
+        states, head = [own[self._first_row :] for own in states], self._head
+        rows, self._first_row = torch.cat(states), 0  # from now on, they are accepted paths
+        early = self._runner.by_itself(self._norm, rows[:, :-1]).flatten(0, 1)
+        tokens, logprobs, _ = lm_head_topk(early, head.weight, 1, **head.options)
+        agree = tokens.view(len(rows), -1) == lm_head_topk(rows[:, -1], head.weight, 1, bias=self._layer.bias)[0]
         sides = torch.stack([agree, ~agree])
-        self._counts = DECAY * self._counts + sides.sum(1).cpu()
-        self._sums = DECAY * self._sums + (sides * logprobs.view_as(agree).exp()).sum(1).cpu()
+        found = torch.stack([sides, sides * logprobs.view_as(agree).exp()]).cpu()
+        for request in {request.group: request for request in requests}.values():
+            self._tallies[request].mul_(DECAY)
+        for request, own in zip(requests, found.split([*map(len, states)], 2), strict=True):
+            self._tallies[request].add_(own.sum(2))
 
-    def _adapt(self, requests: Sequence[Request]) -> None:
-        rates, lengths = self._counts[0] / self._counts.sum(0), torch.arange(self._shape.depth + 1)
-        costs = torch.tensor(self._exits)[:, None] * lengths + self._halves.layers
-        best, self._length = divmod(int(((rates[:, None] ** lengths).cumsum(1) / costs).argmax()), len(lengths))
-        self._halves.exit_after(self._exits[best])
+    def _adapt(self, requests: Sequence[Request]) -> bool:
+        (counts, sums), lengths = self._tallies[requests[0]], torch.arange(self._shape.depth + 1)
+        rates, costs = counts[0] / counts.sum(0), torch.tensor(self._exits)[:, None] * lengths + self._layer_count
+        best, length = divmod(int(((rates[:, None] ** lengths).cumsum(1) / costs).argmax()), len(lengths))
+        self._exit_after(self._exits[best])
         # An exit that has never been wrong has no threshold.
-        self._confidence = float((self._sums / self._counts)[:, best].mean().nan_to_num(0))
-
-    def _limits(self) -> Limits:
-        return super()._limits() if self._length else Limits(depth=0)
+        self._confidence = float((sums / counts)[:, best].mean().nan_to_num(0))
+        return length > 0

@@ -7,18 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from specops.decoding.auto_drafter import AutoDrafter
-from specops.decoding.controlled import Controlled
-from specops.decoding.controller import Controller
-from specops.decoding.drafter import Draft, Drafter
-from specops.decoding.limits import MAX_NODES, Limits
-from specops.decoding.request import Request, whole_number
-from specops.decoding.trees import pack
-from specops.drafters._inner import inner_drafter
+from specops._checks import whole_number
+from specops.drafters.auto import AutoDrafter
+from specops.drafters.base import Drafter, Wrapper
+from specops.drafters.controlled import propose_under
 from specops.drafters.corpus import LONGEST_MATCH, Corpus
+from specops.drafters.named import make_drafter
 from specops.ops.candidates import tree_merge, tree_select
-
-CPU = torch.device("cpu")
+from specops.runtime.draft import MAX_NODES, Draft
+from specops.runtime.request import Request
 
 
 def retrieval(corpus: Corpus, drafter: Any = "auto", *, nodes: int | None = None, prune: bool = True) -> Drafter:
@@ -34,7 +31,7 @@ def retrieval(corpus: Corpus, drafter: Any = "auto", *, nodes: int | None = None
         raise TypeError(f"corpus must be a specops.drafters.Corpus, got {type(corpus).__name__}: see load_corpus")
     if drafter != "auto":
         nodes = 4 if nodes is None else whole_number("nodes", nodes, 1, MAX_NODES)
-        return RetrievalDrafter(corpus, inner_drafter(drafter), nodes, prune and drafter is not None)
+        return RetrievalDrafter(corpus, make_drafter(drafter), nodes, prune and drafter is not None)
     if nodes is not None:
         raise ValueError('"auto" sizes its own trees: leave nodes out, or pass drafter=None for the corpus alone')
     return CorpusAutoDrafter(corpus)
@@ -50,32 +47,24 @@ class CorpusAutoDrafter(AutoDrafter):
         super().start(requests)
 
 
-class RetrievalDrafter(Controlled):
+class RetrievalDrafter(Wrapper):
     """The other drafter works under the controllers, as if alone. Retrieved nodes take the room that it leaves."""
 
     def __init__(self, corpus: Corpus, drafter: Drafter, nodes: int, prune: bool) -> None:
-        super().__init__(drafter, ())
+        super().__init__(drafter)
         self.corpus, self.nodes, self.prune = corpus, nodes, prune
-
-    def _check_controller(self, controller: Controller) -> None:
-        self.drafter._check_controller(controller)
-
-    def _limits(self) -> Limits:
-        return self.limits
-
-    def _rewind(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
-        self.drafter._rewind(requests, kept)
 
     def start(self, requests: Sequence[Request]) -> None:
         self.corpus._check_fits(requests[0].vocabulary)
         super().start(requests)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        self.controllers = tuple(self._controllers)
-        own = pack(requests, super().propose(requests), requests[0].vocabulary, CPU)
-        sizes = own.cu_nodes.diff().tolist()
-        tokens, parents = (pad_sequence(list(each.split(sizes)), True, -1) for each in (own.tokens, own.parents))
-        tokens[:, 0] = 0
+        own = propose_under(self.drafter, requests, self.limits, self.controllers)
+        trees = [
+            torch.tensor([(0, -1), *zip(each.tokens, (above + 1 for above in each.checked_parents()), strict=True)])
+            for each in own
+        ]
+        tokens, parents = pad_sequence(trees, True, -1).unbind(2)
         depths = zip(requests, self.limits.depths(len(requests)), strict=True)
         retrieved = self.corpus.candidates(
             [request.tokens[-LONGEST_MATCH:] for request in requests],
@@ -89,9 +78,15 @@ class RetrievalDrafter(Controlled):
         scores, tokens, parents, places = tree_merge(torch.ones(tokens.shape), tokens, parents, *retrieved)
         most = min(scores.shape[1], self.limits.nodes)
         tokens, parents, cu_nodes, _ = tree_select(scores, tokens, parents, most, batch_budget=self.limits.budget)
-        self.rows = torch.cat([root + row[:size] for root, row, size in zip(cu_nodes, places, sizes, strict=False)])
+        self.places = [row[: len(tree)].tolist() for row, tree in zip(places, trees, strict=True)]
+        self.rows = [root + place for root, own in zip(cu_nodes.tolist(), self.places, strict=False) for place in own]
         return Draft.unpack(tokens, parents, cu_nodes)
 
+    def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:
+        """The other drafter hears of each path as far as its own tree has it."""
+        pairs = zip(self.places, paths, strict=True)
+        self.drafter.observe_paths([[own.index(node) for node in path if node in own] for own, path in pairs])
+
     def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
-        if type(self.drafter).observe is not Drafter.observe:
-            self.drafter.observe(emitted, logits[self.rows.to(logits.device)])
+        if self.drafter.observes_logits:
+            self.drafter.observe(emitted, logits[self.rows])

@@ -1,19 +1,21 @@
 """The target drafts with some of its attention and MLP halves skipped."""
 
 import dataclasses
+import itertools
 import math
-import numbers
 import random
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from specops.decoding.drafter import Drafter
-from specops.decoding.request import Request, as_list, whole_number
-from specops.drafters._halves import KINDS, ConfidentDrafter, PartialDrafter
+from specops._checks import amount, as_list, whole_number
+from specops.drafters._target import HALVES, ConfidentDrafter, PartialDrafter
+from specops.drafters.base import Drafter, Learnt
 from specops.ops.lm_head import lm_head_topk
 from specops.ops.tree import tree_mask
+from specops.runtime.draft import Draft
+from specops.runtime.request import Request
 
 WINDOW = 32  # emitted tokens that score a set
 ROUND = 8  # steps between searches, and the sets that each tries
@@ -23,10 +25,10 @@ SWAPS = (1, 1, 2, 3)
 def skip_layers(model: Any, attention: Sequence[int] = (), mlp: Sequence[int] = (), **options: Any) -> Drafter:
     """Draft & Verify: skips the attention of some layers, and the MLP of some. `options` are `ModelDrafter`'s."""
     drafter = PartialDrafter(model, **options)
-    count = drafter._halves.layers
-    drafter._halves.skip(
-        2 * (whole_number(f"{name}[{i}]", layer, -count, count - 1) % count) + KINDS[name]
-        for name, layers in (("attention", attention), ("mlp", mlp))
+    count = drafter._layer_count
+    drafter._skip = frozenset(
+        (whole_number(f"{name}[{i}]", layer, -count, count - 1) % count, name)
+        for name, layers in zip(HALVES, (attention, mlp), strict=True)
         for i, layer in enumerate(as_list(name, "layers", layers))
     )
     return drafter
@@ -40,62 +42,74 @@ def searched_layers(
     Args:
         share: of the halves to skip, apart from the first and the last layer's, which always run.
         confidence: a draft ends with the first guess whose probability is below this.
-        trials: the sets that are tried, about one a step, before the search ends. It goes on from batch to batch.
+        trials: the sets that are tried, about one a step, before the search ends: for each prompt, unless shared.
         options: `ModelDrafter`'s. Without a shape among them, drafts are chains of up to 25.
 
     Returns:
         A drafter whose `skipped` holds the best set so far, as arguments for `skip_layers`.
     """
-    for name, value in (("share", share), ("confidence", confidence)):
-        if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-            raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}")
+    share, confidence = amount("share", share, most=1), amount("confidence", confidence, most=1)
     return _Searched(model, share, confidence, whole_number("trials", trials, 0, 2**31), **options)
+
+
+@dataclasses.dataclass
+class _Search:
+    best: frozenset[tuple[int, str]]
+    trials: int
+    wait: int = 0
+    rng: random.Random = dataclasses.field(default_factory=lambda: random.Random(0))
 
 
 class _Searched(ConfidentDrafter):
     def __init__(self, model: Any, share: float, confidence: float, trials: int, **options: Any) -> None:
         super().__init__(model, 25, **options)
-        inner = self._halves.layers - 2
-        self._choices, count = range(2, 2 + 2 * inner), int(2 * inner * share)
+        inner = self._layer_count - 2
+        self._choices, count = [*itertools.product(range(1, 1 + inner), HALVES)], int(2 * inner * share)
         if not 0 < count < len(self._choices):
             raise ValueError(
                 f"share={share} leaves nothing to choose: it would skip {count} of the {len(self._choices)} halves "
-                f"between the first and the last of {self._halves.layers} layers"
+                f"between the first and the last of {self._layer_count} layers"
             )
         whole = -(-count // 2)
         spread = [1 + (2 * i + 1) * inner // (2 * whole) for i in range(whole)]
-        self._halves.skip([2 * layer + kind for layer in spread for kind in KINDS.values()][:count])
-        self._confidence, self._trials, self._wait, self._random = confidence, trials, 0, random.Random(0)
+        self._confidence = confidence
+        self._searches = Learnt(_Search(frozenset([*itertools.product(spread, HALVES)][:count]), trials))
         # The window's tokens are read again after the cached ones, and see none of their own first copies.
-        parents = self._reader.body.tensor([-1] * (WINDOW + 1) + [*range(WINDOW, 2 * WINDOW - 1)])
+        parents = torch.tensor([-1] * (WINDOW + 1) + [*range(WINDOW, 2 * WINDOW - 1)], device=self._device)
         self._mask = tree_mask(parents, parents.new_tensor([0, 2 * WINDOW]), 2 * WINDOW)[0][WINDOW:]
 
     @property
     def skipped(self) -> dict[str, list[int]]:
-        halves = sorted(self._halves.skipped)
-        return {name: [half // 2 for half in halves if half % 2 == kind] for name, kind in KINDS.items()}
+        return {name: sorted(layer for layer, half in self._searches.first.best if half == name) for name in HALVES}
 
-    def _adapt(self, requests: Sequence[Request]) -> None:
-        self._wait -= 1
+    def start(self, requests: Sequence[Request]) -> None:
+        super().start(requests)
+        self._searches.start(requests)
+
+    def _adapt(self, requests: Sequence[Request]) -> bool:
+        search = self._searches[requests[0]]
+        search.wait -= 1
         ready = [request for request in requests if len(request.tokens) - request.prompt_length >= WINDOW]
-        if self._wait > 0 or not self._trials or not ready:
-            return
-        request, best, tried = self._random.choice(ready), self._halves.skipped, min(ROUND, self._trials)
-        self._wait, self._trials, highest = ROUND, self._trials - tried, self._fit(request)
-        for _ in range(tried):
-            kept = [half for half in self._choices if half not in best]
-            swaps = min(self._random.choice(SWAPS), len(best), len(kept))
-            self._halves.skip(best ^ {*self._random.sample(sorted(best), swaps), *self._random.sample(kept, swaps)})
-            if (fit := self._fit(request)) > highest:
-                best, highest = self._halves.skipped, fit
-        self._halves.skip(best)
+        if search.wait <= 0 and search.trials and ready:
+            request, tried = search.rng.choice(ready), min(ROUND, search.trials)
+            search.wait, search.trials, highest = ROUND, search.trials - tried, self._fit(request, search.best)
+            for _ in range(tried):
+                kept, sample = [half for half in self._choices if half not in search.best], search.rng.sample
+                swaps = min(search.rng.choice(SWAPS), len(search.best), len(kept))
+                skip = search.best ^ {*sample(sorted(search.best), swaps), *sample(kept, swaps)}
+                if (fit := self._fit(request, skip)) > highest:
+                    search.best, highest = skip, fit
+        self._skip = search.best
+        return True
 
-    def _fit(self, request: Request) -> float:
-        """The log-probability that the drafter gives the request's last tokens."""
-        body, cached, head = self._reader.body, len(request.tokens) - 1, self._layer
-        step = body.plan(self._cache, [request.index], [cached], [0, WINDOW], self._mask)
-        step = dataclasses.replace(step, prefix_lens=step.prefix_lens - WINDOW)
-        tokens = body.tensor(request.tokens[-WINDOW - 1 :])
-        hidden, _ = body.run(step, tokens[:-1], torch.arange(cached - WINDOW, cached, device=body.device))
+    def _fit(self, request: Request, skip: frozenset[tuple[int, str]]) -> float:
+        """The log-probability of the request's last tokens, with those halves skipped."""
+        session, head, tokens = self._session, self._layer, request.tokens[-WINDOW - 1 :]
+        plan = session.plan({request.index: Draft(tokens[:-1])})
+        start = plan.prefix_lens - WINDOW
+        plan = dataclasses.replace(
+            plan, prefix_lens=start, positions=start + session.tensor(range(WINDOW)), mask=self._mask
+        )
+        hidden = session.forward(plan, head=False, skip=skip).logits
         logits = (hidden.float() * head.weight[tokens[1:]]).sum(1) + (0 if head.bias is None else head.bias[tokens[1:]])
         return float((logits - lm_head_topk(hidden, head.weight, 1, bias=head.bias)[2]).sum().nan_to_num(-math.inf))

@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from specops._checks import whole_number
 from specops._library import MAX_POSITIONS
-from specops.decoding.cache import PagedCache
-from specops.decoding.drafter import Drafter
-from specops.decoding.queries import LastQueries
-from specops.decoding.request import Request, whole_number
-from specops.decoding.runner import Pass, Runner, View
 from specops.drafters._target import TargetDrafter
+from specops.drafters.base import Drafter
 from specops.ops.mass import attention_mass
+from specops.runtime.admission import admit
+from specops.runtime.plan import Attention, Plan, View
+from specops.runtime.request import Request
+from specops.runtime.session import Session
 from specops.sparse import choose_pages, compact_table
 
 
@@ -25,11 +27,11 @@ def recent_keys(model: Any, window: int = 256, *, keep_first: int = 16, **option
     window = whole_number("window", window, 1, MAX_POSITIONS)
     keep_first = whole_number("keep_first", keep_first, 0, MAX_POSITIONS)
 
-    def view(step: Pass, layer: int, own: int) -> View:
-        return View(step.block_table, step.prefix_lens, min(own or window, window), 0 if own else keep_first)
+    def view(plan: Plan, layer: int, own: int) -> View:
+        return View(plan.block_table, plan.prefix_lens, min(own or window, window), 0 if own else keep_first)
 
     drafter = TargetDrafter(model, **options)
-    drafter._reader.body.narrow = lambda step: functools.partial(view, step)
+    drafter._narrow = lambda plan: functools.partial(view, plan)
     return drafter
 
 
@@ -53,57 +55,69 @@ class _AttendedKeys(TargetDrafter):
         super().__init__(model, assistant, **options)
         if layer is None and assistant is not None:
             raise ValueError("with an assistant, layer must be a number: the two models' layers do not pair up")
-        count = model.config.get_text_config().num_hidden_layers
+        count = len(admit(model).architecture.layers)
         self._layers = range(count) if layer is None else [whole_number("layer", layer, -count, count - 1) % count]
         self._keys = whole_number("keys", keys, 1, MAX_POSITIONS)
         self._every = whole_number("every", every, 1, MAX_POSITIONS)
+        self._narrow = self._views
 
-    def _borrow(self, runner: Runner, cache: PagedCache) -> None:
-        super()._borrow(runner, cache)
-        self._queries = runner.queries = runner.queries or LastQueries()
-        self._queries.layers.update(self._layers)
+    def attach(self, session: Session) -> None:
+        super().attach(session)
+        self._queries: dict[tuple[Any, int], list[Tensor]] = {}  # `q` and `lse` in its last pass, by sequence and layer
+        self._seen: dict[int, Attention] = {}
+
+    def observe_attention(self, seen: Attention) -> None:
+        if seen.layer in self._layers:
+            self._seen[seen.layer] = seen
+            self._keep(seen, [end - 1 for end in seen.plan.bounds[1:]])  # right for a prefill
+
+    def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:
+        for seen in self._seen.values():
+            self._keep(seen, [root + path[-1] for root, path in zip(seen.plan.bounds, paths, strict=False)])
+
+    def _keep(self, seen: Attention, rows: list[int]) -> None:
+        for sequence, *last in zip(seen.plan.sequences, seen.q[rows], seen.lse[rows], strict=True):
+            self._queries[sequence, seen.layer] = last
 
     def start(self, requests: Sequence[Request]) -> None:
-        longest, positions = max(len(each.tokens) + each.room for each in requests), self._reader.body.positions
+        longest, positions = max(len(each.tokens) + each.room for each in requests), self._runner.positions
         if longest - 1 > positions:
             raise ValueError(f"the assistant's {positions} positions cannot hold a text of {longest} tokens")
         super().start(requests)
-        self._reader.body.narrow = self._narrow
-        self._rows: dict[int, int] = {}  # each owner's, in `_chosen`
-        self._age, self._prompt_lengths = 0, {request.index: request.prompt_length for request in requests}
+        self._rows: dict[int, int] = {}  # each request's, in `_chosen`
+        self._age = 0
 
-    def _adapt(self, requests: Sequence[Request]) -> None:
-        owners = [request.index for request in requests]
+    def _adapt(self, requests: Sequence[Request]) -> bool:
+        indices, session = [request.index for request in requests], self._session
         self._age += 1
-        if self._age < self._every and self._rows.keys() >= set(owners):
-            return
+        if self._age < self._every and self._rows.keys() >= set(indices):
+            return True
         lengths = [len(request.tokens) - 1 for request in requests]
-        table, cached = self._cache.block_table(owners, lengths), self._reader.body.tensor(lengths)
-        batch, masses = (table, cached - 1, self._reader.body.tensor(range(len(owners) + 1))), []
-        self._page = self._cache.tensors()[0].shape[1]
+        table, cached = session.cache.block_table(indices, lengths, lengths), session.tensor(lengths)
+        batch, masses = (table, cached - 1, session.tensor(range(len(indices) + 1))), []
         for layer in self._layers:
-            (q, lse), (keys, _) = self._queries.of(owners, layer), self._cache.layers[layer]
-            masses.append(attention_mass(q, keys, lse, *batch, block=self._page, **self._queries.options[layer])[0])
+            q, lse = map(torch.stack, zip(*(self._queries[index, layer] for index in indices), strict=True))
+            keys = session.cache.layers[session.architecture.layers[layer].source][0]
+            options: dict[str, Any] = self._seen[layer].options | {"windows": None}  # those were for other rows
+            self._page = keys.shape[1]
+            masses.append(attention_mass(q, keys, lse, *batch, block=self._page, **options)[0])
         count = max(-(-self._keys // self._page), 2)
         chosen = choose_pages(torch.cat(masses), cached.repeat(len(masses)), self._page, count=count, first=1, newest=1)
         self._chosen = chosen.unflatten(0, (len(masses), -1))
-        self._age, self._rows = 0, {owner: row for row, owner in enumerate(owners)}
+        self._age, self._rows = 0, {index: row for row, index in enumerate(indices)}
+        return True
 
-    def _narrow(self, step: Pass) -> Callable[[int, int], View]:
-        columns = [(self._rows[owner], self._prompt_lengths[owner]) for owner in step.owners]
-        rows, prompt_lengths = self._reader.body.tensor(columns).T
-        # An assistant's prefill sees everything.
-        chosen = (self._chosen[:, rows] | (step.prefix_lens < prompt_lengths)[:, None]).flatten(0, 1)
-        choices = len(self._layers)
+    def _views(self, plan: Plan) -> Callable[[int, int], View]:
+        chosen, choices = self._chosen[:, [self._rows[index] for index in plan.sequences]], len(self._layers)  # type: ignore[index]
         compacted = compact_table(
-            step.block_table.repeat(choices, 1), step.prefix_lens.repeat(choices), self._page, chosen
+            plan.block_table.repeat(choices, 1), plan.prefix_lens.repeat(choices), self._page, chosen.flatten(0, 1)
         )
         tables, prefixes = (tensor.chunk(choices) for tensor in compacted)
 
         def view(layer: int, window: int) -> View:
             at = layer if choices > 1 else 0
-            if window not in (0, self._queries.options[self._layers[at]]["window"]):  # they may lie outside of it
-                return View(step.block_table, step.prefix_lens, window)
+            if window not in (0, self._session.architecture.layers[self._layers[at]].window):  # they may lie outside it
+                return View(plan.block_table, plan.prefix_lens, window)
             return View(tables[at], prefixes[at], window)
 
         return view

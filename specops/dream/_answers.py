@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from specops.decoding.cache import PagedCache
-from specops.decoding.drafter import Draft, Drafter
-from specops.decoding.request import Request
-from specops.decoding.runner import Pass, Runner
-from specops.decoding.vision import Images
+from specops.drafters.base import Drafter
 from specops.dream._context import ImageScores, context, mass_and_entropy
 from specops.dream._fitting import Example
 from specops.dream._network import normalised
 from specops.ops.sampling import draw_children
+from specops.runtime.admission import admit
+from specops.runtime.draft import Draft
+from specops.runtime.plan import Attention
+from specops.runtime.request import Request
+from specops.runtime.session import Session
+from specops.runtime.vision import Images
 
 INNER_DEPTH = 0.4  # inner layers are picked from this first part of the target
 LIKELY = 8  # tokens at each step that count towards the drafter's vocabulary
@@ -50,21 +52,19 @@ class Recorder(Drafter):
     """Drafts nothing, so each step has a row for each request. `answers` are those of the last batch."""
 
     def __init__(self, model: Any) -> None:
-        self.layers = model.config.get_text_config().num_hidden_layers
-        self.inner = inner_layers(self.layers)
+        self.inner = inner_layers(admit(model).depth)
         self.observed_layers = [*self.inner, -1]
 
-    def _borrow(self, runner: Runner, cache: PagedCache) -> None:
-        self.scores, self.is_prefill = ImageScores(self.layers), True
+    def attach(self, session: Session) -> None:
+        self.scores, self.is_prefill = ImageScores(session), True
         self.entropies: list[Tensor] = []
         self.steps: defaultdict[int, list[tuple[Tensor, ...]]] = defaultdict(list)
-        runner.watcher = self._watch
 
-    def _watch(self, step: Pass, layer: int, *attention: Any) -> None:
+    def observe_attention(self, seen: Attention) -> None:
         if self.is_prefill:
-            self.scores(step, layer, *attention)
-        elif layer in self.inner:
-            self.entropies.append(mass_and_entropy(step, layer, *attention)[1].mean(1))
+            self.scores(seen)
+        elif seen.layer in self.inner:
+            self.entropies.append(mass_and_entropy(seen)[1].mean(1))
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         return [Draft()] * len(requests)
@@ -78,7 +78,7 @@ class Recorder(Drafter):
             self.prompts = [(request, rows[:, -1].bfloat16()) for request, rows in zip(requests, states, strict=True)]
             self.is_prefill = False
             return
-        every, picks = torch.cat(list(states)), torch.stack(self.entropies).argmin(0)
+        every, picks = torch.cat(list(states)), torch.stack(self.entropies[-len(self.inner) :]).argmin(0)
         inner = normalised(every[torch.arange(len(every)), picks].float())
         columns = every[:, -1].bfloat16(), inner.bfloat16(), self.likely, self.chances
         for request, row in zip(requests, zip(*columns, strict=True), strict=True):

@@ -7,27 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops.decoding.runner import Pass
-from specops.decoding.vision import Images
 from specops.ops.mass import attention_mass
+from specops.runtime.plan import Attention
+from specops.runtime.session import Session
+from specops.runtime.vision import Images
 
 
-def mass_and_entropy(step: Pass, layer: int, q: Tensor, lse: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    keys, _ = step.cache.layers[layer]
-    return attention_mass(q, keys, lse, step.block_table, step.prefix_lens, step.cu_nodes, step.mask, **options)
+def mass_and_entropy(seen: Attention) -> tuple[Tensor, Tensor]:
+    batch = seen.plan.block_table, seen.plan.prefix_lens, seen.plan.cu_nodes, seen.plan.mask
+    return attention_mass(seen.q, seen.keys, seen.lse, *batch, **seen.options)
 
 
 class ImageScores:
     """Watches a prefill that has images, and sums the last layer's attention to each key over heads and queries."""
 
-    def __init__(self, layers: int) -> None:
-        self.layer = layers - 1
-        self.mass: dict[int, Tensor] = {}
+    def __init__(self, session: Session) -> None:
+        self.layer, self.images = len(session.architecture.layers) - 1, session.images
+        self.mass: dict[Any, Tensor] = {}
 
-    def __call__(self, step: Pass, layer: int, q: Tensor, lse: Tensor, options: dict[str, Any]) -> None:
-        if layer != self.layer or step.images is None:
+    def __call__(self, seen: Attention) -> None:
+        if seen.layer != self.layer or not any(map(self.images.get, seen.plan.sequences)):
             return
-        for owner, row in zip(step.owners, mass_and_entropy(step, layer, q, lse, options)[0], strict=True):
+        for owner, row in zip(seen.plan.sequences, mass_and_entropy(seen)[0], strict=True):
             earlier = self.mass.get(owner, row[:0])[: len(row)]  # a long prompt comes in chunks
             row[: len(earlier)] += earlier
             self.mass[owner] = row

@@ -1,5 +1,6 @@
 """DREAM's drafter, as `specops.Decoder` takes it."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,30 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops.decoding.cache import PagedCache
-from specops.decoding.drafter import Draft
-from specops.decoding.limits import amount
-from specops.decoding.model_drafter import ModelDrafter
-from specops.decoding.request import Request, whole_number
-from specops.decoding.runner import Runner
+from specops._checks import amount, whole_number
+from specops.drafters._target import TargetDrafter
+from specops.drafters.base import Learnt
 from specops.dream._context import ImageScores, context
 from specops.dream._fitting import Fitter, check_loss, shifted
 from specops.dream._network import Config, Network
 from specops.dream._online import Learner
 from specops.dream._reader import FeatureReader, Rows
 from specops.dream._storage import load_drafter, save_drafter
+from specops.runtime.draft import Draft
+from specops.runtime.plan import Attention
+from specops.runtime.request import Request
+from specops.runtime.session import Session
 
 MOST_LESSONS = 4096  # each is a row of logits
 CPU_TREE = {"nodes": 4, "depth": 2, "width": 2}  # larger ones gave SmolVLM more tokens a step, and fewer a second
 
 
-class DreamDrafter(ModelDrafter):
+class DreamDrafter(TargetDrafter):
     """Drafts with a small network that attends to the target's features, and borrows its embeddings and head.
 
     Args:
-        model: the target. It is left as it was.
+        model: the target.
         folder: as `specops train` or `save` wrote it. Without one, the network is untrained.
-        learning_rate: above 0, it goes on learning while it drafts, from the logits of the accepted paths.
+        learning_rate: above 0, it goes on learning while it drafts, from the logits of the accepted paths. Unless
+            the `Decoder` shares, each prompt trains a copy of its own.
         learn_every: the tokens that one such step learns from.
         loss: of those steps: a `kind` of `specops.distill_loss`.
         options: `ModelDrafter`'s, but for `tokenizers` and `match`. `vocab` is by default the folder's.
@@ -39,6 +42,7 @@ class DreamDrafter(ModelDrafter):
     """
 
     observed_layers = (-1,)
+    _scores: ImageScores | None = None  # during a prefill
 
     def __init__(
         self,
@@ -53,78 +57,85 @@ class DreamDrafter(ModelDrafter):
         config, rate = Config.fitting(model), amount("learning_rate", learning_rate, most=1)
         every = whole_number("learn_every", learn_every, 1, MOST_LESSONS)
         check_loss(loss)
-        if foreign := options.keys() & {"tokenizers", "match"}:
-            raise TypeError(f"a DREAM drafter has its target's tokens, and takes no {min(foreign)}")
         with torch.inference_mode(False):
             network, vocab = (Network.seeded(config, 0), None) if folder is None else load_drafter(Path(folder))
-            self._network, self._target = network.to(model.device), model
+            network.to(model.device)
         sizes = network.config.hidden_size, network.config.vocab_size
         if sizes != (config.hidden_size, config.vocab_size):
             raise ValueError(
                 f"{folder} was trained for a model with a hidden size of {sizes[0]} and {sizes[1]} tokens, "
                 f"and this one has {config.hidden_size} and {config.vocab_size}"
             )
-        self._learner = Learner(Fitter(network, model.get_output_embeddings(), loss), rate, every) if rate else None
-        self._scores: ImageScores | None = None
+        self._learners = Learnt(Learner(Fitter(network, model.get_output_embeddings(), loss), rate, every))
+        self._learns, self._network = rate > 0, network if rate else network.for_drafting()
         options.setdefault("vocab", vocab)
         if model.device.type == "cpu" and options.keys().isdisjoint(CPU_TREE):
             options |= CPU_TREE
         super().__init__(model, **options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes what it has learnt. The folder may be new, or hold a drafter with the same config."""
-        vocab = torch.arange(self._network.config.vocab_size) if self._vocab is None else self._vocab
-        save_drafter(Path(folder), self._network, vocab)
+        """Writes what it has learnt: unless shared, from the first prompt of the last batch.
 
-    def _make_reader(self, model: Any) -> FeatureReader:
-        network = self._network if self._learner else self._network.for_drafting()
-        self._features = FeatureReader(network, model.get_input_embeddings())
-        return self._features
+        The folder may be new, or hold a drafter with the same config.
+        """
+        vocab = torch.arange(self._network.config.vocab_size) if self._vocab is None else self._vocab
+        save_drafter(Path(folder), self._learners.first.fitter.network, vocab)
+
+    def attach(self, session: Session) -> None:
+        super().attach(session)
+        self._scores = ImageScores(session)
+
+    def observe_attention(self, seen: Attention) -> None:
+        if self._scores:
+            self._scores(seen)
+
+    def start(self, requests: Sequence[Request]) -> None:
+        super().start(requests)
+        self._dropped: dict[int, int] = {}  # image tokens, by request
+        self._accepted: Sequence[Tensor] = ()
+        if self._learns:
+            self._learners.shared.start()
+            self._learners.start(requests)
+
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        drafts = super().propose(requests)
+        self._sizes = [1 + len(draft.tokens) for draft in drafts]
+        return drafts
+
+    def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:
+        self._paths = paths
+
+    def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
+        if self._learns:
+            self._accepted = [rows[[*path]] for rows, path in zip(logits.split(self._sizes), self._paths, strict=True)]
+
+    def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
+        for request, features, logits in itertools.zip_longest(requests, states, self._accepted):
+            self._reader.add(request.index, rows := self._rows(request, features[:, 0]))
+            if self._learns:
+                self._learners[request].add(request.index, rows, logits)
+        self._scores = None
+        for learner in self._learners.states.values() if self._learns else ():
+            learner.learn(self._head.options["rows"])
+
+    def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
+        raise ValueError("a DREAM drafter cannot draft for a draft model: give it to a Decoder directly")
+
+    def _make_reader(self, lengths: list[int]) -> FeatureReader:
+        super()._make_reader(lengths)
+        return FeatureReader(self._network, self._runner.inner.get_input_embeddings(), lengths)
+
+    def _adapt(self, requests: Sequence[Request]) -> bool:
+        if self._learns:
+            self._reader.network = self._learners[requests[0]].fitter.network
+        return True
 
     def _text_of(self, request: Request) -> list[int]:
         return request.tokens
 
-    def _borrow(self, runner: Runner, cache: PagedCache) -> None:
-        if runner.source is not self._target:
-            raise ValueError("this drafter was made for another model than the Decoder's: give both the same object")
-        runner.watcher = self._scores = ImageScores(runner.model.config.num_hidden_layers)
-
-    def _rewind(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
-        raise ValueError("a DREAM drafter cannot draft for a draft model: give it to a Decoder directly")
-
-    def start(self, requests: Sequence[Request]) -> None:
-        if self._scores is None:
-            raise RuntimeError("this drafter has not seen the target's prefill: give it to a Decoder directly")
-        super().start(requests)
-        self._texts = {request.index: request.tokens for request in requests}
-        self._dropped: dict[int, int] = {}  # image tokens, by request
-        if self._learner:
-            self._learner.start()
-
-    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        if any(self._texts.get(request.index) is not request.tokens for request in requests):
-            raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
-        self._drafts = super().propose(requests)
-        return self._drafts
-
-    def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
-        if self._learner:
-            self._learner.observe(self._drafts, emitted, logits)
-
-    def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
-        for request, features in zip(requests, states, strict=True):
-            rows = self._rows(request, features[:, 0])
-            self._features.add(request.index, rows)
-            if self._learner:
-                self._learner.add(request.index, rows)
-            if not request.room:
-                self._features.release(request.index)
-        if self._learner:
-            self._learner.learn(self._head.options["rows"])
-
     def _rows(self, request: Request, features: Tensor) -> Rows:
         """Pairs each token with the feature before it."""
-        embed, first = self._features.embed, len(request.tokens) - len(features)
+        embed, first = self._reader.embed, len(request.tokens) - len(features)
         if request.index in self._dropped:
             tokens = torch.tensor(request.tokens[first:], device=self._device)
             return Rows(first - self._dropped[request.index], embed(tokens).float(), features.float())

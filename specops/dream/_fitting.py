@@ -60,20 +60,21 @@ def predict(network: Network, examples: Sequence[Example], noise: torch.Generato
 class Fitter:
     def __init__(self, network: Network, head: Any, loss: str, inner_weight: float = 0.0) -> None:
         self.network, self.loss, self.inner_weight = network, loss, inner_weight
-        self.weight, self.bias = head.weight.detach(), None if head.bias is None else head.bias.detach()
+        self.head = head
         self.optimizer = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.95), fused=True)
 
     def step(
         self, examples: Sequence[Example], vocab: Tensor | None, rate: float, noise: torch.Generator | None = None
     ) -> float:
-        """Gives the mean loss on the tokens' laws, before the step. If anything is not finite, nothing is learnt."""
+        """Gives the mean distillation loss, before the step. If anything is not finite, nothing is learnt."""
+        weight, bias = self.head.weight.detach(), None if self.head.bias is None else self.head.bias.detach()
         predicted, inner = predict(self.network, examples, noise)
         features = torch.cat([example.features[example.rows] for example in examples])
         logits = [example.logits for example in examples if example.logits is not None]
-        target = (torch.cat(logits), None) if logits else (features, self.weight)
-        biases: dict[str, Any] = {"bias": self.bias, "target_bias": None if logits else self.bias}
-        on_laws = distill_loss(predicted, self.weight, *target, kind=self.loss, rows=vocab, **biases).mean()
-        total = on_laws + smooth_l1_loss(predicted / self.network.spread, features / self.network.spread)
+        target = (torch.cat(logits), None) if logits else (features, weight)
+        biases: dict[str, Any] = {"bias": bias, "target_bias": None if logits else bias}
+        on_tokens = distill_loss(predicted, weight, *target, kind=self.loss, rows=vocab, **biases).mean()
+        total = on_tokens + smooth_l1_loss(predicted / self.network.spread, features / self.network.spread)
         if self.inner_weight:
             picked = torch.cat([example.inner for example in examples if example.inner is not None])
             total = total + self.inner_weight * smooth_l1_loss(normalised(inner), picked)
@@ -84,4 +85,4 @@ class Fitter:
             raise FloatingPointError(f"the drafter's gradient is not finite, at a loss of {total.item():g}")
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
-        return on_laws.item()
+        return on_tokens.item()

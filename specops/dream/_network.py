@@ -12,11 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from specops.decoding.limits import amount
-from specops.decoding.mixers import MIXERS
-from specops.decoding.request import whole_number
-from specops.decoding.twin import check_model
+from specops._checks import amount, whole_number
 from specops.ops.linear import linear
+from specops.runtime.admission import admit
 
 HEAD_DIM = 64
 ROTARY_BASE = 10_000
@@ -47,9 +45,8 @@ class Config:
 
     @staticmethod
     def fitting(model: Any, **options: Any) -> "Config":
-        check_model(model)
-        if (kind := model.config.model_type) in MIXERS:
-            raise ValueError(f"DREAM needs attention in every layer, and a {kind} model has recurrent ones")
+        if admit(model).architecture.is_recurrent:
+            raise ValueError(f"DREAM needs attention in every layer, and {type(model).__name__} has recurrent ones")
         vocabulary, size = model.get_output_embeddings().weight.shape
         heads = max(size // HEAD_DIM, 1)
         group = next(group for group in (4, 3, 2, 1) if heads % group == 0)

@@ -1,12 +1,12 @@
 """Online speculative decoding: the training step, on the logits that verification has already computed."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from specops.decoding.drafter import Draft
 from specops.dream._fitting import Example, Fitter
 from specops.dream._reader import Rows
 
@@ -19,20 +19,20 @@ class Learner:
         self.ready: list[Example] = []  # from requests that have ended
         self.texts: dict[int, Rows] = {}
         self.lessons: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)  # the target's logits, by position
-        self.accepted: list[Tensor] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Learner":
+        """The weights and the optimiser's state, without the lessons that are waiting. The head is the target's."""
+        with torch.inference_mode(False):
+            return Learner(copy.deepcopy(self.fitter, {id(self.fitter.head): self.fitter.head}), self.rate, self.every)
 
     def start(self) -> None:
         self._gather()
-        self.texts, self.accepted = {}, []
+        self.texts = {}
 
-    def observe(self, drafts: Sequence[Draft], emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
-        trees = logits.split([1 + len(draft.tokens) for draft in drafts])
-        self.accepted = [rows[_path(draft, run)] for rows, draft, run in zip(trees, drafts, emitted, strict=True)]
-
-    def add(self, owner: int, rows: Rows) -> None:
-        """A prompt's rows; or after `observe`, and in its order, those that follow each root."""
-        if owner in self.texts:
-            self.lessons[owner].update(enumerate(self.accepted.pop(0), rows.first - 1))
+    def add(self, owner: int, rows: Rows, logits: Tensor | None) -> None:
+        """A prompt's rows; or those that follow a root, with the logits of the accepted path."""
+        if logits is not None:
+            self.lessons[owner].update(enumerate(logits, rows.first - 1))
             rows = self.texts[owner].then(rows)
         needed = min(self.lessons[owner], default=rows.first + len(rows.inputs) - 1)
         dropped = max(needed - CONTEXT - rows.first, 0)
@@ -54,17 +54,3 @@ class Learner:
                 rows, logits = torch.tensor([*lessons], device=inputs.device), torch.stack([*lessons.values()])
                 self.ready.append(Example(inputs[:-1], before[1:], rows - first, logits=logits))
         self.lessons.clear()
-
-
-def _path(draft: Draft, emitted: Sequence[int]) -> list[int]:
-    """The nodes whose logits gave those tokens, as far as the draft has them. The root is 0."""
-    children = {
-        (parent + 1, token): node
-        for node, (parent, token) in enumerate(zip(draft._parents(), draft.tokens, strict=True), 1)
-    }
-    path = [0]
-    for token in emitted[:-1]:
-        if (path[-1], token) not in children:  # another drafter's guess, merged into the tree
-            break
-        path.append(children[path[-1], token])
-    return path[: len(emitted)]

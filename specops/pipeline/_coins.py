@@ -5,6 +5,7 @@ import struct
 from collections.abc import Sequence
 
 from specops.pipeline._stage import Branch, Choice, Job
+from specops.runtime.request import Target
 
 VOCABULARY = 2**32
 
@@ -12,7 +13,7 @@ VOCABULARY = 2**32
 class CoinEngine:
     """`rates` are for this stage and the next, that one and its next, and so on to the last."""
 
-    vocabulary, positions, stops = VOCABULARY, 2**31, ()
+    target = Target(VOCABULARY, 2**31, {})
 
     def __init__(self, rates: Sequence[float], runner_up: float = 0.0) -> None:
         self.rates, self.runner_up = rates, runner_up

@@ -1,16 +1,18 @@
 """The caller's side of running stages: it hands the last one prompts, and takes its tokens."""
 
-import collections
 import dataclasses
+import json
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from specops.decoding.decoder import Generation
-from specops.decoding.request import Request, Sampling, make_requests, token_ids, whole_number
+from specops._checks import whole_number
+from specops.decoding.decoder import Generation, Runs, collect
 from specops.pipeline._processes import Processes, meeting_files
 from specops.pipeline._setup import Setup
 from specops.pipeline._stage import MAX_BRANCHES, MAX_WINDOW, Job
+from specops.runtime.request import Request, Target, make_requests
 
 Self = TypeVar("Self", bound="Front")
 WINDOW = 4  # by default
@@ -21,12 +23,12 @@ def check_shape(window: Any, branches: Any) -> tuple[int, int]:
     return whole_number("window", window, 1, MAX_WINDOW), whole_number("branches", branches, 0, MAX_BRANCHES)
 
 
-def make_job(number: int, request: Request, stops: Sequence[int], window: int, branches: int) -> Job:
-    given = request.sampling
-    filters = {"top_k": int(given.top_k), "top_p": float(given.top_p), "min_p": float(given.min_p)}
-    sampling = {"temperature": float(given.temperature), **filters}
-    limit = request.prompt_length + request.room
-    return Job(number, request.tokens, limit, window, branches, request.seed, [*stops], sampling)
+def make_job(number: int, request: Request, window: int, branches: int) -> Job:
+    sampling = request.sampling.given()
+    sampling["logit_bias"] = [*sampling.get("logit_bias", {}).items()]
+    sampling = json.loads(json.dumps(sampling, default=lambda number: number.item()))  # NumPy's, as Python's own
+    limit, stops = request.prompt_length + request.room, sampling.get("stop_tokens", [])
+    return Job(number, request.tokens, limit, window, branches, request.seed, stops, sampling)
 
 
 class Front:
@@ -44,39 +46,27 @@ class Front:
             self._processes = Processes(setups, place or files, is_local)
         self._end = weakref.finalize(self, self._processes.end)
         self._number, self._run, self._failure = 0, object(), ""
+        self._lock = threading.RLock()  # held for a whole `generate`, and for each step of a stream
         try:
-            self._target = self._receive()
+            self._target = Target(*self._receive()["target"])
         except BaseException:
             self._end()
             raise
 
-    def generate(self, prompts: Sequence[Sequence[int]], max_new_tokens: int, **options: Any) -> list[Generation]:
+    def generate(self, prompts: Sequence[Sequence[int]], *arguments: Any, **options: Any) -> list[Generation]:
         """Decodes the prompts in turn, with `stream`'s options. The tokens are those of the last model by itself."""
-        runs: dict[int, list[list[int]]] = collections.defaultdict(list)
-        for index, tokens in self.stream(prompts, max_new_tokens, **options):
-            runs[index].append(tokens)
-        each = (runs[index] for index in range(len(prompts)))
-        return [Generation([token for run in passes for token in run], len(passes[1:])) for passes in each]
+        with self._lock:
+            return collect(self.stream(prompts, *arguments, **options), len(prompts))
 
     def stream(
-        self,
-        prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
-        *,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | Sequence[int] = 0,
-        stop_tokens: Sequence[int] | None = None,
-    ) -> Iterator[tuple[int, list[int]]]:
+        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, sampling: Any = None, **options: Any
+    ) -> Runs:
         """Yields (prompt's index, new tokens) after each pass of the last stage. The options are `Decoder`'s."""
         self._check_open()
-        vocabulary, positions = self._target["vocabulary"], self._target["positions"]
-        sampling = Sampling(temperature, top_k, top_p, min_p)
-        requests = make_requests(prompts, max_new_tokens, sampling, seed, None, vocabulary, positions)
-        stops = self._target["stops"] if stop_tokens is None else token_ids("stop_tokens", stop_tokens, vocabulary)
-        return self._decode(requests if max_new_tokens else [], stops)
+        if options.get("grammar") is not None:
+            raise ValueError("a pipeline cannot follow a grammar")
+        requests = make_requests(prompts, max_new_tokens, self._target, sampling, **options)
+        return self._decode([request for request in requests if request.room])
 
     def close(self) -> None:
         """Ends the stages. If one has just stalled, this waits `patience` for it, to be able to say so."""
@@ -93,26 +83,30 @@ class Front:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._end() if kind else self.close()
 
-    def _decode(self, requests: list[Request], stops: list[int]) -> Iterator[tuple[int, list[int]]]:
-        self._run = run = object()
+    def _decode(self, requests: list[Request]) -> Runs:
+        with self._lock:
+            self._run = run = object()
         try:
             for request in requests:
-                self._check_open()
-                self._number += 1
-                self._processes.order(dataclasses.asdict(make_job(self._number, request, stops, *self._shape)))
                 message: dict[str, Any] = {}
                 while not message.get("is_over"):
-                    while (message := self._receive())["job"] != self._number:
-                        pass  # the rest of a stream that was dropped
+                    with self._lock:
+                        if self._run is not run:
+                            raise RuntimeError("this stream cannot go on: its Pipeline has since started another")
+                        if not message:
+                            self._check_open()
+                            self._number += 1
+                            self._processes.order(dataclasses.asdict(make_job(self._number, request, *self._shape)))
+                        while (message := self._receive())["job"] != self._number:
+                            pass  # the rest of a stream that was dropped
                     if "unusable" in message:
                         where = f"{self._setup.name()} cannot go on with prompts[{request.index}]"
                         raise FloatingPointError(f"{where}: {message['unusable']}")
                     yield request.index, message["tokens"]
-                    if self._run is not run:
-                        raise RuntimeError("this stream cannot go on: its Pipeline has since started another")
         finally:
-            if self._run is run:
-                self._processes.order("cancel")
+            with self._lock:
+                if self._run is run:
+                    self._processes.order("cancel")
 
     def _receive(self) -> dict[str, Any]:
         self._check_open()

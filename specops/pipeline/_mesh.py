@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from specops.decoding.levels import _shared_length
 from specops.pipeline._stage import Branch, Job, State
 from specops.pipeline._wire import Wire
+from specops.runtime.session import shared_length
 
 
 class Mesh:
@@ -64,7 +64,7 @@ class Mesh:
                 sent = self._ours
             assert sent
             state, job = sent
-            kept = max(_shared_length(text, state.text), 0)
+            kept = shared_length(text, state.text)
             news = dataclasses.asdict(job) if job and job is not told else None
             wire.send([news, vars(state) | {"text": state.text[kept:]}, kept])
             told, text = job, state.text

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from specops.cli.display import note
+from specops._messages import note
 from specops.pipeline._setup import Setup
 
 # Before the slow imports, a child has Linux kill it when its parent dies (PR_SET_PDEATHSIG), even if it is stopped.

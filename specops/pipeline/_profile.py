@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from specops.decoding.request import Sampling, as_list, make_requests, whole_number
+from specops._checks import amount, as_list, whole_number
 from specops.pipeline._coins import CoinEngine
 from specops.pipeline._front import WINDOW, check_shape, make_job
 from specops.pipeline._measuring import Trial, summarise
 from specops.pipeline._setup import check_devices, check_models, load_engine, make_setups
 from specops.pipeline._simulation import simulate
 from specops.pipeline._stage import MAX_STAGES, Job
+from specops.runtime.request import make_requests
 
 TOKENS = 500  # in each simulated text
 TEXTS = 12
@@ -52,11 +52,11 @@ class Profile:
     def __post_init__(self) -> None:
         count = whole_number("the length of seconds", len(as_list("seconds", "times", self.seconds)), 1, MAX_STAGES)
         for value in self.seconds:
-            _check_number("each of seconds", value, 1 / MAX_SECONDS, MAX_SECONDS)
+            amount("each of seconds", value, 1 / MAX_SECONDS, MAX_SECONDS)
         if self.per_draft is not None:
             whole_number("the length of per_draft", len(as_list("per_draft", "times", self.per_draft)), count, count)
             for value in self.per_draft:
-                _check_number("each of per_draft", value, 0, MAX_SECONDS)
+                amount("each of per_draft", value, 0, MAX_SECONDS)
         required, allowed = {*itertools.pairwise(range(count))}, {*itertools.combinations(range(count), 2)}
         if not isinstance(self.acceptance, Mapping) or not required <= self.acceptance.keys() <= allowed:
             raise ValueError(
@@ -64,7 +64,7 @@ class Profile:
                 f"got {self.acceptance!r:.80}"
             )
         for value in (*self.acceptance.values(), self.runner_up):
-            _check_number("each rate", value, 0, 1)
+            amount("each rate", value, 0, 1)
 
     @classmethod
     def measure(
@@ -75,14 +75,10 @@ class Profile:
         *,
         devices: str | Sequence[str] = "cpu",
         threads: int | Sequence[int] | None = None,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | Sequence[int] = 0,
+        **options: Any,
     ) -> "Profile":
         """Runs the models one at a time in this process, on the last one's text, with a `Pipeline`'s threads."""
-        setups, sampling = make_setups(models, devices, threads), Sampling(temperature, top_k, top_p, min_p)
+        setups = make_setups(models, devices, threads)
         check_devices(setups)
         check_models(setups[-1].models)
         jobs: list[Job] = []
@@ -93,9 +89,8 @@ class Profile:
                 torch.set_num_threads(setup.threads)
                 engine = load_engine(setup)
                 if not trials:
-                    limits = engine.vocabulary, engine.positions
-                    requests = make_requests(prompts, max_new_tokens, sampling, seed, None, *limits)
-                    jobs = [make_job(1, request, engine.stops, 1, branches=1) for request in requests]
+                    requests = make_requests(prompts, max_new_tokens, engine.target, **options)
+                    jobs = [make_job(1, request, 1, branches=1) for request in requests]
                 try:
                     trials.insert(0, Trial(engine, jobs, trials[-1].texts if trials else None))
                 except FloatingPointError as error:
@@ -151,8 +146,3 @@ class Profile:
     def _rate(self, early: int, late: int) -> float:
         between = (self.acceptance[pair] for pair in itertools.pairwise(range(early, late + 1)))
         return self.acceptance.get((early, late), math.prod(between))
-
-
-def _check_number(name: str, value: Any, least: float, most: float) -> None:
-    if not isinstance(value, numbers.Real) or not least <= float(value) <= most:
-        raise ValueError(f"{name} must be a number from {least:g} to {most:g}, got {value!r}")

@@ -13,13 +13,11 @@ import torch
 import torch.distributed as dist
 
 from specops import _library
-from specops.cli.info import HOW_TO_REBUILD
-from specops.cli.models import _from_pretrained, load_model, load_tokenizer
-from specops.decoding.mixers import MIXERS
-from specops.decoding.request import as_list, whole_number
-from specops.decoding.twin import check_model_type
+from specops._checks import as_list, whole_number
+from specops._messages import HOW_TO_REBUILD
 from specops.pipeline._engine import ModelEngine
 from specops.pipeline._stage import MAX_STAGES
+from specops.runtime.loading import has_scans, load_config, load_model, load_tokenizer
 
 MAX_THREADS = 1024
 
@@ -112,8 +110,7 @@ def check_devices(setups: Sequence[Setup]) -> None:
 def check_models(names: Sequence[str]) -> Any:
     """Reads no weights. Gives the last model's tokenizer."""
     for index, name in enumerate(names):
-        check_model_type(config := _from_pretrained("AutoConfig", name), name)
-        if config.model_type in MIXERS and index < len(names) - 1:
+        if has_scans(load_config(name)) and index < len(names) - 1:
             raise ValueError(f"{name} is recurrent, so it cannot be rolled back: it can only be the last stage")
     tokenizer = load_tokenizer(names[-1])
     theirs = tokenizer.get_vocab().items()

@@ -6,7 +6,7 @@ draft wherever it goes on from a later one's. So a message that is late, lost or
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 MAX_STAGES = 8
 MAX_WINDOW = 64
@@ -24,7 +24,7 @@ class Job:
     branches: int = 0
     seed: int = 0
     stops: list[int] = field(default_factory=list)
-    sampling: dict[str, float] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)  # the fields of `SamplingParams`, as JSON has them
 
     def ends(self, length: int, token: int) -> bool:
         """Whether a text of that length is over, if that is its last token."""

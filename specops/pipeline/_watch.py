@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from specops.cli.display import note
+from specops._messages import note
 from specops.pipeline._setup import Setup
 from specops.pipeline._stage import State
 

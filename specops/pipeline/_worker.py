@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from specops.cli.display import note
+from specops._messages import note
 from specops.pipeline._mesh import Mesh
 from specops.pipeline._setup import Setup
 from specops.pipeline._stage import Engine, Job, Stage, State
@@ -103,8 +103,7 @@ class LastStage:
     def serve(self) -> None:
         threading.Thread(target=self._take_orders, daemon=True).start()
         self._settle()
-        engine = self.engine
-        tell(self.line, vocabulary=engine.vocabulary, positions=engine.positions, stops=engine.stops)
+        tell(self.line, target=self.engine.target)
         while (order := self._next_order()) != "close":
             if order != "cancel":
                 self._decode(Job(**order))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops._refusals import FLOATS, Checks
+from specops._checks import FLOATS, Checks
 from specops.ops.relaxed import token_stats, verify_relaxed
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from specops._refusals import FLOATS, Checks
+from specops._checks import FLOATS, Checks
 from specops.ops.relaxed import token_stats
 
 CASCADE_RULES = ("chow", "diff", "opt", "token")

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from specops.adapters.transformers._handover import KeepsTokenizers, callers_arguments
 from specops.adapters.transformers._processors import read_processors
-from specops.adapters.transformers._refusals import check_config, check_inputs, padding_of, refusal
-from specops.decoding import Decoder, ModelDrafter
-from specops.decoding.vision import token_features
+from specops.adapters.transformers._refusals import check_config, check_inputs, check_token_types, padding_of, refusal
+from specops.decoding import Decoder
+from specops.drafters.model import ModelDrafter
+from specops.runtime.architecture import unwrapped
+from specops.runtime.vision import token_features
 
 __all__ = ["generate"]
 
@@ -34,7 +36,7 @@ def generate(
 
     `model.generate` then also takes one of:
         drafter: as for `Decoder`.
-        decoder: a `Decoder` of this model, which keeps what its drafter learns from call to call.
+        decoder: a `Decoder` of this model, such as one with `share=True`.
     """
     from transformers.generation import GenerateDecoderOnlyOutput
 
@@ -45,13 +47,15 @@ def generate(
         check_config(model, generation_config)
         encoded = dict(model_kwargs.pop("mm_encoder_outputs", None) or {})
         images = encoded.pop("image", None)
+        check_token_types(model, input_ids, model_kwargs)
         check_inputs(input_ids, model_kwargs | encoded | {"synced_gpus": synced_gpus or None})
         padding = padding_of(input_ids, model_kwargs.get("attention_mask"), model_kwargs.get("position_ids"))
         decoder = _choose_decoder(model, drafter, decoder, assistant, (tokenizer, assistant_tokenizer))
         rules = logits_processor, stopping_criteria, generation_config
-        for sequences in _grow(decoder, input_ids, padding, _features_by_row(model, input_ids, images), *rules):
-            if streamer is not None:  # transformers has sent it the prompt
-                streamer.put(sequences[:, -1].cpu())
+        with decoder.lock:
+            for sequences in _grow(decoder, input_ids, padding, _features_by_row(model, input_ids, images), *rules):
+                if streamer is not None:  # transformers has sent it the prompt
+                    streamer.put(sequences[:, -1].cpu())
     finally:
         if streamer is not None:  # after an error too, or its reader would wait for ever
             streamer.end()
@@ -68,7 +72,7 @@ def _choose_decoder(model: Any, drafter: Any, decoder: Any, assistant: Any, toke
         drafter = ModelDrafter(assistant, tokenizers=None if tokenizers[1] is None else tokenizers)
     if decoder is None:
         return Decoder(model, drafter)
-    if not isinstance(decoder, Decoder) or decoder._model is not model:
+    if not isinstance(decoder, Decoder) or unwrapped(decoder.model) is not model:
         got = "one of another model" if isinstance(decoder, Decoder) else type(decoder).__name__
         raise refusal("decoder", f"it must be a specops.Decoder of this model, got {got}")
     return decoder
@@ -95,7 +99,7 @@ def _grow(
     """
     from transformers import EosTokenCriteria
 
-    (rows, width), vocabulary = sequences.shape, decoder._runner.vocabulary
+    (rows, width), vocabulary = sequences.shape, decoder.vocabulary
     ends = [each.eos_token_id.flatten().tolist() for each in criteria if type(each) is EosTokenCriteria]
     stops = {token for tokens in ends for token in tokens if 0 <= token < vocabulary}
     # With no end token, transformers pads nothing: a row that has stopped goes on until all have.
@@ -105,10 +109,9 @@ def _grow(
     filler = int(pad) if pads else 0
 
     sampling = read_processors(processors, bool(config.do_sample), width, padding, stops, vocabulary)
-    seeds = torch.randint(2**63 - 1, (rows,), device="cpu").tolist() if config.do_sample else 0
     prompts = [row[start:] for row, start in zip(sequences.tolist(), padding, strict=True)]
-    requests = decoder._admit(prompts, max(criteria.max_length - width, 1), sampling, seeds, images=images)
-    runs = decoder._run(requests, sorted(stops))
+    count = max(criteria.max_length - width, 1)  # and the processors hold all of the generation config
+    runs = decoder.run(requests := decoder.admit(prompts, count, sampling, images=images, use_generation_config=False))
 
     waiting: list[deque[int]] = [deque() for _ in requests]
 

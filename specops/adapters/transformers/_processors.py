@@ -10,9 +10,7 @@ from typing import Any
 import torch
 
 from specops.adapters.transformers._refusals import refusal
-from specops.decoding.request import Sampling
-
-MOST_BIASES = 1024  # as in verify
+from specops.runtime.sampling import MOST_BIASES, SamplingParams
 
 # In the order that `verify` applies them. Each may come once.
 ORDERED = (
@@ -29,10 +27,10 @@ FILTERS = {"TopKLogitsWarper": "top_k", "TopPLogitsWarper": "top_p", "MinPLogits
 
 def read_processors(
     processors: Iterable[Any], do_sample: bool, width: int, padding: list[int], stops: set[int], vocabulary: int
-) -> Sampling:
+) -> SamplingParams:
     """`width` is that of the padded prompts, which transformers' lengths count."""
     found: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "min_tokens": 0}
-    found |= {"forbidden": frozenset(), "forbidden_first": frozenset()}
+    found |= {"suppress_tokens": [], "begin_suppress_tokens": [], "logit_bias": {}, "stop_tokens": sorted(stops)}
 
     def known(tokens: torch.Tensor) -> set[int]:
         return {token for token in tokens.flatten().tolist() if 0 <= token < vocabulary}
@@ -47,16 +45,16 @@ def read_processors(
             case "SequenceBiasLogitsProcessor" | "NoBadWordsLogitsProcessor":
                 option = "sequence_bias" if name in ORDERED else "bad_words_ids"
                 biases = _single_tokens(option, processor.sequence_bias, vocabulary)
-                found["forbidden"] |= {token for token, bias in biases.items() if bias == -math.inf}
-                found["bias"] = (*found.get("bias", ()), *(each for each in biases.items() if each[1] != -math.inf))
-                if len(found["bias"]) > MOST_BIASES:
-                    raise refusal(f"{option} for {len(found['bias'])} tokens", f"it takes up to {MOST_BIASES}")
+                found["suppress_tokens"] += [token for token, bias in biases.items() if bias == -math.inf]
+                found["logit_bias"] |= {token: bias for token, bias in biases.items() if bias != -math.inf}
+                if len(found["logit_bias"]) > MOST_BIASES:
+                    raise refusal(f"{option} for {len(found['logit_bias'])} tokens", f"it takes up to {MOST_BIASES}")
             case "SuppressTokensLogitsProcessor":
-                found["forbidden"] |= known(processor.suppress_tokens)
+                found["suppress_tokens"] += known(processor.suppress_tokens)
             case "SuppressTokensAtBeginLogitsProcessor":
                 if processor.begin_index != width:
                     raise refusal(f"{name} with begin_index={processor.begin_index}", f"it must be {width}")
-                found["forbidden_first"] |= known(processor.begin_suppress_tokens)
+                found["begin_suppress_tokens"] += known(processor.begin_suppress_tokens)
             case "MinLengthLogitsProcessor":
                 hold_back_stops(processor, processor.min_length)
             case "MinNewTokensLengthLogitsProcessor":
@@ -72,7 +70,7 @@ def read_processors(
                 if (processor.filter_value, processor.min_tokens_to_keep) != (-math.inf, 1):
                     raise refusal(f"{name} with a filter_value or min_tokens_to_keep")
                 found[FILTERS[name]] = min(getattr(processor, FILTERS[name]), vocabulary)
-    return Sampling(**found if do_sample else found | {"temperature": 0.0})
+    return SamplingParams(**found if do_sample else found | {"temperature": 0.0})
 
 
 def _in_order(processors: Iterable[Any]) -> Iterable[tuple[str, Any]]:

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specops.runtime.architecture import IMAGE_TYPES
+from specops.runtime.sampling import UNSUPPORTED, UNSUPPORTED_FILTERS
+
 # Most of these reach us as logits processors, stopping criteria or rows of the batch.
 HONOURED = (
     "do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "renormalize_logits",
@@ -23,13 +26,8 @@ HARMLESS = (
     # They say where the config came from.
     "transformers_version", "_from_model_config",
 )  # fmt: skip
-HARMLESS_IF_GREEDY = ("top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 # The value, besides None and False, that turns a refused field off.
-OFF = {
-    "num_beams": 1, "penalty_alpha": 0, "guidance_scale": 1, "cache_implementation": "dynamic",
-    "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0,
-    "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1,
-}  # fmt: skip
+OFF = {"num_beams": 1, "penalty_alpha": 0, "cache_implementation": "dynamic", **UNSUPPORTED, **UNSUPPORTED_FILTERS}
 KNOWN_INPUTS = ("attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep")
 WAY_OUT = "leave that out, or call generate without custom_generate"
 
@@ -43,7 +41,7 @@ def check_config(model: Any, config: Any) -> None:
 
     if model.config.is_encoder_decoder:
         raise refusal(f"the encoder-decoder model {type(model).__name__}", "it runs causal language models")
-    accepted = {*HONOURED, *HARMLESS, *(() if config.do_sample else HARMLESS_IF_GREEDY)}
+    accepted = {*HONOURED, *HARMLESS, *(() if config.do_sample else UNSUPPORTED_FILTERS)}
     # A checkpoint's own further entries mean nothing to transformers either.
     fields = {name: getattr(config, name) for name in vars(GenerationConfig()) if name not in accepted}
     refused = [
@@ -65,6 +63,22 @@ def check_inputs(input_ids: Tensor, inputs: dict[str, Any]) -> None:
         raise refusal(f"input_ids of shape {list(input_ids.shape)}", "they must be [batch, length], and not empty")
 
 
+def check_token_types(model: Any, input_ids: Tensor, inputs: dict[str, Any]) -> None:
+    """Takes out the marks that a multimodal processor puts on image tokens, if they say what we would assume."""
+    token = getattr(model.config, "image_token_id", None)
+    if token is None:
+        return
+    is_image, given = (
+        input_ids == token,
+        {name: inputs.pop(name, None) for name in ("token_type_ids", "mm_token_type_ids")},
+    )
+    for name, marks in given.items():
+        if marks is not None and not torch.equal(marks.long(), is_image.long()):
+            raise refusal(f"these {name}", "they must be 1 at image tokens and 0 elsewhere")
+    if IMAGE_TYPES.get(model.config.model_type) and given["token_type_ids"] is None and is_image.any():
+        raise refusal("images without token_type_ids", "pass all that the processor gives")
+
+
 def padding_of(input_ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[int]:
     """How many tokens of padding each row starts with."""
     mask = torch.ones_like(input_ids, device="cpu") if mask is None else mask.cpu()
@@ -78,7 +92,7 @@ def padding_of(input_ids: Tensor, mask: Tensor | None, positions: Tensor | None)
             'it must be zeros and then ones, as from padding_side="left". With no mask, pad tokens count as zeros',
         )
     if positions is not None:
-        fits = positions.shape in (mask.shape, (1, mask.shape[1]))
+        fits = positions.shape[-2:] in (mask.shape, (1, mask.shape[1]))
         if not fits or ((positions.cpu() != counted) & (counted >= 0)).any():
             raise refusal("these position_ids", "they must count each row's tokens from 0")
     return padding[:, 0].tolist()

@@ -1,0 +1,96 @@
+"""The most that one step's drafts may hold."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+
+from specops._checks import as_list, is_list, whole_number
+from specops.runtime.draft import MAX_NODES, Draft
+
+MAX_DEPTH = 64  # of a draft model's levels
+MAX_BUDGET = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """They only ever lower what a drafter would propose. `a & b` keeps to both."""
+
+    depth: int | Sequence[int] = MAX_NODES - 1  # levels under the root: one number, or one for each request
+    nodes: int = MAX_NODES  # in each tree, with its root
+    budget: int = MAX_BUDGET  # guesses in the whole batch
+
+    def __post_init__(self) -> None:
+        def levels(depth: object) -> int:
+            return whole_number("Limits.depth", depth, 0, MAX_NODES - 1)
+
+        depth = (
+            tuple(map(levels, as_list("Limits.depth", "numbers", self.depth)))
+            if is_list(self.depth)
+            else levels(self.depth)
+        )
+        object.__setattr__(self, "depth", depth)
+        object.__setattr__(self, "nodes", whole_number("Limits.nodes", self.nodes, 1, MAX_NODES))
+        object.__setattr__(self, "budget", whole_number("Limits.budget", self.budget, 0, MAX_BUDGET))
+
+    def __and__(self, other: "Limits") -> "Limits":
+        listed = [len(each.depth) for each in (self, other) if not isinstance(each.depth, int)]
+        depths = list(map(min, *(each.depths(max(listed, default=1)) for each in (self, other))))
+        return Limits(depths if listed else depths[0], min(self.nodes, other.nodes), min(self.budget, other.budget))
+
+    def depths(self, requests: int) -> list[int]:
+        """How deep each of that many requests' trees can go."""
+        given = [self.depth] * requests if isinstance(self.depth, int) else self.depth
+        if len(given) != requests:
+            raise ValueError(
+                f"Limits.depth must be one number, or one for each of the {requests} requests, got {given}"
+            )
+        return [min(depth, self.nodes - 1, self.budget) for depth in given]
+
+    def cut(self, drafts: Sequence[Draft]) -> list[Draft]:
+        """The drafts within these limits. Each keeps its guesses of the highest `values`, or else its first."""
+        depths = self.depths(len(drafts))
+        ranked = [_best_first(draft, depth)[: self.nodes - 1] for draft, depth in zip(drafts, depths, strict=True)]
+        if sum(map(len, ranked)) > self.budget:
+            rivals = [draft for draft, guesses in zip(drafts, ranked, strict=True) if guesses]
+            if len(drafts) > 1 and any(draft.values is None or draft.drawn_from for draft in rivals):
+                raise ValueError(
+                    "Limits.budget ranks a batch's guesses, so drafts need Draft.values, and no drawn_from"
+                )
+            every = sorted((rank, owner, guess) for owner, guesses in enumerate(ranked) for rank, guess in guesses)
+            ranked = [[] for _ in drafts]
+            for rank, owner, guess in every[: self.budget]:
+                ranked[owner].append((rank, guess))
+        return [_only(draft, sorted(guess for _, guess in kept)) for draft, kept in zip(drafts, ranked, strict=True)]
+
+
+UNLIMITED = Limits()
+
+
+def _best_first(draft: Draft, depth: int) -> list[tuple[float, int]]:
+    """The rank and index of each guess down to that depth. None ranks before its parent."""
+    parents = draft.checked_parents()
+    values = [1.0] * len(parents) if draft.values is None else as_list("Draft.values", "chances", draft.values)
+    if len(values) != len(parents) or not all(
+        isinstance(value, numbers.Real) and float(value) >= 0 for value in values
+    ):
+        raise ValueError(f"Draft.values must be a chance for each of the {len(parents)} tokens, got {values!r:.80}")
+    found = {-1: (0, 1.0)}
+    for guess, parent in enumerate(parents):
+        level, least = found[parent]
+        # Drawn guesses are cut by their places alone: dropping one for its own chance would bias the text.
+        found[guess] = level + 1, least if draft.drawn_from else min(least, values[guess])
+    return sorted((-value, guess) for guess, (level, value) in found.items() if 0 < level <= depth)
+
+
+def _only(draft: Draft, kept: list[int]) -> Draft:
+    if len(kept) == len(draft.tokens):
+        return draft
+    parents, places = draft.checked_parents(), {guess: place for place, guess in enumerate([-1, *kept], -1)}
+    sampled, rows = draft.drawn_from, [guess + 1 for guess in places]
+    return dataclasses.replace(
+        draft,
+        tokens=[draft.tokens[guess] for guess in kept],
+        parents=[places[parents[guess]] for guess in kept],
+        drawn_from=sampled and (sampled[0][rows], sampled[1][rows]),
+        values=None if draft.values is None else [draft.values[guess] for guess in kept],
+    )

@@ -1,0 +1,45 @@
+"""The drafter that needs no second model. csrc/host predicts tokens; tree_size.py decides how many are worth a try."""
+
+import time
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from specops import _host
+from specops.drafters.base import Drafter
+from specops.drafters.tree_size import TreeSizer
+from specops.ops.sampling import draw_children
+from specops.runtime.draft import Draft
+from specops.runtime.request import Request
+
+
+class AutoDrafter(Drafter):
+    def __init__(self, corpus: _host.CorpusIndex | None = None) -> None:
+        self.grower = _host.TreeGrower(corpus)
+        self.sizer = TreeSizer()
+        self.began = 0.0
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self.grower.start()
+        for request in requests:
+            group, temperature = _host.SHARED if request.group is None else request.group, request.sampling.temperature
+            self.grower.add_sequence(request.tokens, request.prompt_length, temperature, request.seed, group)
+        if requests[0].group is not None:
+            self.sizer.forget_rate()
+
+    def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
+        for request, length in zip(requests, kept, strict=True):
+            self.grower.rewind(request.index, length, request.tokens[length:])
+
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        self.began = time.perf_counter()
+        roots, limits = len(requests), self.limits
+        depths = [min(request.room - 1, most) for request, most in zip(requests, limits.depths(roots), strict=True)]
+        budget = min(self.sizer.most_rows(roots) - roots, limits.budget)
+        chances = self.grower.grow([request.index for request in requests], depths, budget, limits.nodes)
+        return [Draft(tokens, parents) for tokens, parents in self.grower.keep(self.sizer.choose(roots, chances))]
+
+    def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
+        tokens, logprobs, _ = draw_children(logits, _host.GUESSES)  # the likeliest, in a quarter of topk's time
+        self.grower.observe(emitted, tokens.tolist(), logprobs.softmax(-1).tolist())
+        self.sizer.record(len(logits), time.perf_counter() - self.began)

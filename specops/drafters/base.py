@@ -1,0 +1,142 @@
+"""What a loop asks of a drafter, and what it tells it."""
+
+import abc
+import copy
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+from specops.controllers._base import Controller
+from specops.controllers._limits import UNLIMITED, Limits
+from specops.runtime.draft import Draft
+from specops.runtime.plan import Watcher
+from specops.runtime.request import Request
+from specops.runtime.sampler import Sampler
+from specops.runtime.session import Session
+from specops.runtime.step import StepResult, prefill, speculative_step
+
+State = TypeVar("State")
+
+
+class Drafter(abc.ABC):
+    """Subclass it and write `propose`. Drafts change the speed, and unless they claim to be drawn, never the text."""
+
+    observed_layers: Sequence[int] = ()  # the entries of transformers' `hidden_states` to hand to `observe_hidden`
+    observe_attention: Watcher | None = None  # a method that is shown each attention layer of the target's passes
+    uses_session = False  # whether `propose` needs the target's session to hold all but each request's last token
+    limits: Limits = UNLIMITED  # a controller's, while `propose` runs; drafts that pass them are cut
+    controllers: Sequence[Controller] = ()  # likewise, for a drafter that has levels for them to judge
+
+    @property
+    def observes_logits(self) -> bool:
+        return type(self).observe is not Drafter.observe
+
+    def check_controller(self, controller: Controller) -> None:
+        """Raises if it cannot follow that controller."""
+        if controller.weigh or controller.go_on:
+            raise ValueError(
+                f"{controller.name} judges each level of a draft model, and {type(self).__name__} has none: "
+                "it needs a specops.ModelDrafter"
+            )
+
+    def attach(self, session: Session) -> None:  # noqa: B027
+        """Called before each batch's prefill, with the target's session. Each request is there under its index."""
+
+    def start(self, requests: Sequence[Request]) -> None:  # noqa: B027
+        """Called once a batch, after the prefill, with all its requests."""
+
+    @abc.abstractmethod
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        """A draft for each of the unfinished requests."""
+
+    def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:  # noqa: B027
+        """Each request's accepted nodes, before `observe`: 0 is its last token, and `i + 1` its draft's token `i`."""
+
+    def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:  # noqa: B027
+        """What came of the last proposal: each request's new tokens, and `[nodes, V]` logits.
+
+        Request by request, the rows are the target's after its last token, then after each of its draft tokens.
+        """
+
+    def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:  # noqa: B027
+        """The `observed_layers` of the target at each request's prompt, and after each step at its accepted path.
+
+        Each is `[tokens, len(observed_layers), H]`, and ends at the token before the request's last.
+        """
+
+    def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:  # noqa: B027
+        """Called when it drafts for a draft model, whose texts have changed after their first `kept` tokens."""
+
+    def observe_end(self, request: Request) -> None:  # noqa: B027
+        """Called once for each request that ends, after all else that is told of it."""
+
+
+class NoDrafter(Drafter):
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        return [Draft()] * len(requests)
+
+
+class Wrapper(Drafter):
+    """Hands every hook but `propose` and `observe` to the drafter inside it."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter, self.uses_session = drafter, drafter.uses_session
+        self.observed_layers, self.observe_attention = drafter.observed_layers, drafter.observe_attention
+
+    def check_controller(self, controller: Controller) -> None:
+        self.drafter.check_controller(controller)
+
+    def attach(self, session: Session) -> None:
+        self.drafter.attach(session)
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self.drafter.start(requests)
+
+    def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:
+        self.drafter.observe_paths(paths)
+
+    def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
+        self.drafter.observe_hidden(requests, states)
+
+    def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
+        self.drafter.observe_rollback(requests, kept)
+
+    def observe_end(self, request: Request) -> None:
+        self.drafter.observe_end(request)
+
+
+class Learnt(Generic[State]):
+    """What a drafter learns: one state for all who share, and for a batch's time a copy of it for each other group."""
+
+    def __init__(self, shared: State) -> None:
+        self.shared = self.first = shared  # `first` is that of the last batch's first request
+
+    def start(self, requests: Sequence[Request]) -> None:
+        groups = {request.group for request in requests}
+        self.states = {group: self.shared if group is None else copy.deepcopy(self.shared) for group in groups}
+        self.first = self[requests[0]]
+
+    def __getitem__(self, request: Request) -> State:
+        return self.states[request.group]
+
+
+def drafted_prefill(session: Session, drafter: Drafter, requests: Sequence[Request], sampler: Sampler) -> StepResult:
+    """A batch's prefill, with the drafter looking on."""
+    drafter.attach(session)
+    result = prefill(session, requests, sampler, hidden=drafter.observed_layers, watcher=drafter.observe_attention)
+    drafter.start(requests)
+    if result.hidden:
+        drafter.observe_hidden(requests, result.hidden)
+    return result
+
+
+def drafted_step(session: Session, drafter: Drafter, requests: Sequence[Request], sampler: Sampler) -> StepResult:
+    """A speculative step on the drafter's proposal, which is then told the outcome."""
+    options = {"hidden": drafter.observed_layers, "watcher": drafter.observe_attention}
+    result = speculative_step(session, requests, drafter.propose(requests), sampler, **options)
+    drafter.observe_paths(result.paths)
+    drafter.observe(result.emitted, result.logits)
+    if result.hidden:
+        drafter.observe_hidden(requests, result.hidden)
+    return result

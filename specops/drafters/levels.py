@@ -1,0 +1,78 @@
+"""Reading a draft tree level by level, after catching up with each text."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from specops.runtime.cache import Cache
+from specops.runtime.plan import Plan
+from specops.runtime.recurrent import LevelScans
+from specops.runtime.session import Session
+
+
+class LevelReader:
+    """A draft model, in a session of its own."""
+
+    skip: Collection[tuple[int, str]] = ()  # as in `Session.forward`
+    narrow: Callable[[Plan], Any] | None = None  # gives each level's plan its `view`
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
+        """The hidden state after each text, with room for a tree of that depth and that many nodes read.
+
+        Accepted tokens are read again: beside the root they cost next to nothing, and nothing has to be compacted.
+        """
+        session = self.session
+        fitting = {index: text[self._window_start(len(text), depth) :] for index, text in texts.items()}
+        hidden = session.sync(fitting, head=False).logits
+        self.plant(
+            session.cache,
+            {index: len(text) - 1 for index, text in fitting.items()},
+            slots,
+            session.architecture.is_recurrent,
+        )
+        return hidden
+
+    def plant(self, cache: Cache, prefixes: dict[int, int], slots: int, is_recurrent: bool = False) -> None:
+        """Makes room for a tree after each prefix. Its root is to be stored first."""
+        room = dict.fromkeys(prefixes, ([0] * slots, [*range(-1, slots - 1)]))
+        plan = Plan.of(cache, room, [*prefixes.values()], 0, is_recurrent)
+        self.plan = dataclasses.replace(plan, scans=plan.scans and LevelScans(plan.scans.slots))
+        self.stored, self.depth = 1, 0
+
+    def level(self, tokens: Tensor, mask: Tensor, depths: Tensor | None = None) -> Tensor:
+        """The hidden states after the next level's nodes, of which each request has as many. Nothing waits here.
+
+        `depths` are each node's own, if they are not all one further down.
+        """
+        self.depth += 1
+        hidden = self.read(self.plan.level(tokens, mask, self.stored, self.depth if depths is None else depths))
+        self.stored += len(tokens) // len(self.plan.sequences)
+        return hidden
+
+    def read(self, plan: Plan) -> Tensor:
+        positions, view = plan.positions.clamp(max=self.session.runner.positions - 1), self.narrow and self.narrow(plan)
+        plan = dataclasses.replace(plan, positions=positions, view=view)
+        return self.session.forward(plan, head=False, skip=self.skip).logits
+
+    def release(self, index: int) -> None:
+        self.session.release(index)
+
+    def _window_start(self, length: int, depth: int) -> int:
+        """Past the model's last position, the text's beginning is dropped: in long hops, as each empties the cache."""
+        positions = self.session.runner.positions
+        excess, hop = length + depth - 1 - positions, max(positions // 2, 1)
+        return min(max(-(-excess // hop), 0) * hop, length - 1)
+
+
+class TargetReader(LevelReader):
+    """The target, in its own session. Nodes are stored where its next pass will overwrite them."""
+
+    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
+        self.plant(self.session.cache, {index: len(text) - 1 for index, text in texts.items()}, slots)
+        roots = self.session.tensor([text[-1] for text in texts.values()])
+        return self.read(self.plan.level(roots, roots.new_ones(len(roots), 1).int(), 0, 0))

@@ -1,0 +1,206 @@
+"""Trees drafted by a smaller model."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specops._checks import token_ids
+from specops.controllers._base import Controller
+from specops.controllers._limits import MAX_BUDGET, UNLIMITED, Limits
+from specops.drafters.base import Drafter
+from specops.drafters.head import Head
+from specops.drafters.levels import LevelReader
+from specops.drafters.shapes import BestFirstShape, DynamicShape, Grown, PlannedShape
+from specops.drafters.steering import Steering
+from specops.drafters.translation import Translator, as_sequences
+from specops.ops.candidates import tree_merge, tree_select
+from specops.runtime.admission import admit
+from specops.runtime.draft import Draft
+from specops.runtime.request import Request
+from specops.runtime.sampler import token_bits
+from specops.runtime.session import Session
+
+
+class ModelDrafter(Drafter):
+    """Drafts level by level with a smaller transformers model, which has a paged cache of its own.
+
+    Args:
+        model: of any type that `Decoder` runs. It is left as it was.
+        vocab: the only tokens of its own that its head scores, as from `specops.load_vocab`. By default, all.
+        prompt_tokens: whether `vocab` gains the tokens that a request's text holds after the prefill.
+        nodes, depth, width: a dynamic tree: each level expands its best `width` nodes, and the best `nodes` are kept.
+        best_first: makes `depth` count passes, each of which expands the best `width` nodes of any level.
+        tree: in their place, the parents of one static tree, as from `specops.plan_tree`.
+        drawn: when sampling, draws that tree's children. The text then has the right law, but depends on the drafter.
+        tokenizers: the target's and the model's, if they may differ.
+        match: for different ones: "tokens" proposes only those that both have, and "text" encodes its guesses anew.
+    """
+
+    _own: Sequence[Controller] = ()  # a subclass's `weigh` and `go_on`, which hold with or without the user's
+    _learns = False  # whether a subclass drafts for each group by what it has learnt from that one
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        vocab: Sequence[int] | Tensor | None = None,
+        prompt_tokens: bool = True,
+        nodes: int = 8,
+        depth: int = 4,
+        width: int = 2,
+        best_first: bool = False,
+        tree: Sequence[int] | None = None,
+        drawn: bool = False,
+        tokenizers: tuple[Any, Any] | None = None,
+        match: str = "tokens",
+    ) -> None:
+        if match not in ("tokens", "text"):
+            raise ValueError(f'match must be "tokens" or "text", got {match!r}')
+        if drawn and (tree is None or match == "text"):
+            raise ValueError('drawn needs a static tree and match="tokens": pruned or re-encoded draws would be biased')
+        if best_first and tree is not None:
+            raise ValueError("best_first searches for a dynamic tree, so it cannot be given a static one")
+        self._runner = admit(model)
+        self._device, rows = self._runner.device, len(self._layer.weight)
+        self._texts: dict[int, list[int]] = {}
+        dynamic, self._drawn = BestFirstShape if best_first else DynamicShape, drawn
+        self._shape = dynamic(nodes, depth, width) if tree is None else PlannedShape(tree, drawn, self._device)
+        self._vocab = None if vocab is None else torch.tensor(token_ids("vocab", vocab, rows), dtype=torch.int64)
+        self._prompt_tokens = prompt_tokens
+        self._translator = _translator(tokenizers)
+        self._by_text = self._translator is not None and match == "text"
+        self._shared = self._translator.intersection(rows) if self._translator and not self._by_text else None
+
+    def with_tree(self, tree: Sequence[int]) -> "ModelDrafter":
+        """The same drafter, with a static tree in the place of its shape."""
+        other = copy.copy(self)
+        other._shape = PlannedShape(tree, self._drawn, self._device)
+        return other
+
+    @property
+    def _layer(self) -> Any:
+        return self._runner.inner.get_output_embeddings()
+
+    def _make_reader(self, lengths: list[int]) -> Any:
+        """For one batch. A subclass may read with part of the model, or with another cache."""
+        session = Session(self._runner, strict=False)
+        self._runner = session.runner
+        session.cache.reserve([min(length, session.runner.positions) for length in lengths])
+        return LevelReader(session)
+
+    def _adapt(self, requests: Sequence[Request]) -> bool:
+        """Called before each draft, for a subclass to choose how it is made. False is not at all."""
+        return True
+
+    def check_controller(self, controller: Controller) -> None:
+        if self._drawn and controller.weigh:
+            raise ValueError(
+                f"{controller.name} ranks and drops children, which would bias drawn ones: pass drawn=False"
+            )
+        if self._drawn and controller.go_on and self._shape.nodes > self._shape.depth + 1:
+            raise ValueError(
+                f"{controller.name} stops a whole level for what one branch drew, which would bias a drawn tree: "
+                "draw a chain, or pass drawn=False"
+            )
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self._reader = self._make_reader([request.likely_length for request in requests])
+        self._texts = {request.index: request.tokens for request in requests}
+        if self._translator:
+            self._translator.settled.clear()
+        own = torch.arange(len(self._layer.weight))
+        proposed = own if self._shared is None else self._shared
+        # Sister models often pad their vocabularies to different sizes.
+        usable, allowed = (proposed >= 0) & ((proposed < requests[0].vocabulary) | self._by_text), {}
+        if self._vocab is not None:
+            by_group = {request.group: usable & torch.isin(own, self._vocab) for request in requests}
+            for request in requests if self._prompt_tokens else ():
+                by_group[request.group] |= usable & torch.isin(own, torch.tensor(self._text_of(request)))
+            usable, size = torch.stack([*by_group.values()]).any(0), int(proposed.max()) + 1
+            for request in requests if self._prompt_tokens and len(by_group) > 1 else ():
+                allowed[request.index] = token_bits(proposed[by_group[request.group]].unique(), size).to(self._device)
+        if not usable.any():
+            raise ValueError("the draft model can propose nothing: none of the tokens that it scores is the target's")
+        rows, shared = (None if usable.all() else own[usable].to(self._device)), self._shared
+        self._head = Head(self._layer, rows, None if shared is None else shared.to(self._device), allowed)
+
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        if any(self._texts.get(request.index) is not request.tokens for request in requests):
+            raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
+        if self._drawn and self.limits.budget < MAX_BUDGET:
+            raise ValueError("Limits.budget keeps the likeliest tokens, which would bias drawn ones: pass drawn=False")
+        controllers = [each for each in (*self._own, *self.controllers) if each.weigh or each.go_on]
+        parts, drafts = collections.defaultdict(list), dict[int, Draft]()
+        for request, depth in zip(requests, self.limits.depths(len(requests)), strict=True):
+            if depth or controllers:  # a `Level` has a row for every request. Otherwise its text is not even read
+                parts[request.group if self._learns else None].append((request, depth))
+        limits = self.limits
+        if len(parts) > 1 and limits.budget < MAX_BUDGET:
+            limits = dataclasses.replace(limits, budget=limits.budget // len(parts))
+        for part, depths in (zip(*pairs, strict=True) for pairs in parts.values()):
+            if any(depths) and self._adapt(part):
+                drafts |= dict(
+                    zip([each.index for each in part], self._draft(part, [*depths], limits, controllers), strict=True)
+                )
+        return [drafts.get(request.index, Draft()) for request in requests]
+
+    def observe_end(self, request: Request) -> None:
+        self._reader.release(request.index)
+
+    def _draft(
+        self, requests: Sequence[Request], depths: list[int], limits: Limits, controllers: Sequence[Controller]
+    ) -> list[Draft]:
+        nodes = min(self._shape.nodes, limits.nodes)
+        depth = min(self._shape.depth, nodes - 1, max(depths), max(request.room for request in requests) - 1)
+        if depth < 1:
+            return [Draft()] * len(requests)
+        texts = {request.index: self._text_of(request) for request in requests}
+        # The target's noise is keyed by the target's tokens.
+        self._head.aim_at(requests, not self._by_text, bool(controllers))
+        steering = Steering(controllers, self._head, depths, nodes) if controllers or limits != UNLIMITED else None
+        hidden = self._reader.roots(texts, depth, self._shape.slots)
+        grown = self._shape.grow(self._reader, self._head, hidden, depth, steering)
+        select = functools.partial(tree_select, max_nodes=nodes, batch_budget=limits.budget)
+        tokens, parents, cu_nodes, source = select(grown.scores, grown.tokens, grown.parents)
+        drafts = Draft.unpack(tokens, parents, cu_nodes)
+        if grown.distributions is None and not self._by_text:
+            return drafts
+        kept = [source[root:end].long() for root, end in itertools.pairwise(cu_nodes.tolist())]
+        if grown.distributions is None:
+            return Draft.unpack(*select(*self._reencode(requests, list(texts.values()), drafts, grown, kept))[:3])
+        ids, weights = grown.distributions
+        rows = [(ids[request, nodes], weights[request, nodes]) for request, nodes in enumerate(kept)]
+        return [dataclasses.replace(draft, drawn_from=own) for draft, own in zip(drafts, rows, strict=True)]
+
+    def _text_of(self, request: Request) -> list[int]:
+        text = self._translator.text_of(request) if self._translator else request.tokens.copy()
+        most = self._runner.architecture.vocabulary - 1
+        return text if max(text) <= most else [min(token, most) for token in text]
+
+    def _reencode(
+        self, requests: Sequence[Request], texts: list[list[int]], drafts: list[Draft], grown: Grown, kept: list[Tensor]
+    ) -> list[Tensor]:
+        """The drafts as candidates in the target's tokens."""
+        assert self._translator
+        runs = list(map(self._translator.reencode, requests, texts, drafts))
+        scores = [row[nodes[1:]].tolist() for row, nodes in zip(grown.scores, kept, strict=True)]
+        roots = torch.zeros(len(requests), 1, dtype=torch.int32)
+        *merged, _ = tree_merge(roots.float(), roots, roots - 1, *as_sequences(runs, scores, requests[0].vocabulary))
+        return merged
+
+
+def _translator(tokenizers: Any) -> Translator | None:
+    if tokenizers is None:
+        return None
+    if not isinstance(tokenizers, tuple | list) or [hasattr(each, "get_vocab") for each in tokenizers] != [True, True]:
+        raise TypeError(f"tokenizers must be the target's and the draft model's, got {tokenizers!r:.80}")
+    target, own = (tokenizer.get_vocab() for tokenizer in tokenizers)
+    # Sister models may differ in a few added tokens.
+    return None if target.items() <= own.items() or own.items() <= target.items() else Translator(*tokenizers)

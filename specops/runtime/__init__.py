@@ -1,0 +1,10 @@
+"""A transformers model on the ops. `session.py` and `step.py` are the ones to read."""
+
+from specops.runtime.draft import Draft
+from specops.runtime.request import Request
+from specops.runtime.sampler import Sampler
+from specops.runtime.sampling import SamplingParams
+from specops.runtime.session import Session
+from specops.runtime.step import speculative_step
+
+__all__ = ["Draft", "Request", "Sampler", "SamplingParams", "Session", "speculative_step"]

@@ -1,0 +1,181 @@
+"""Admits a model by evidence: all that mixes its tokens reaches our ops, and a tree gets the logits of its paths."""
+
+import dataclasses
+import logging
+import random
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specops.runtime import fused
+from specops.runtime.architecture import Architecture, AttentionLayer, check_model, unsupported, unwrapped
+from specops.runtime.cache import Cache
+from specops.runtime.plan import Plan
+from specops.runtime.redirect import original
+from specops.runtime.runner import Pass, Runner
+
+PARENTS, PATHS = [-1, 0, 0, 1, 2, 3, 4], [[0, 1, 3, 5], [0, 2, 4, 6]]
+FAR = 2**22  # the position of one more row, which must change no other
+TRIES = 4  # sets of tokens, in case one holds a token whose embedding is not finite
+# Of a row's error over its logits' spread. A CPU computes in float32, and a GPU may in bfloat16.
+TOLERANCE = {"cpu": 3e-4, "cuda": 0.1}
+REMEMBERED = 4  # states of one model, such as with an adapter and without
+UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window"}  # the mask, and not this last one, tells the window
+HARMLESS = {"dropout", "position_ids", "use_cache", "logits_to_keep", "return_dict", "cache", "deterministic"}
+
+_admitted: weakref.WeakKeyDictionary[Any, list[tuple[Any, Architecture]]] = weakref.WeakKeyDictionary()
+
+
+def admit(model: Any) -> Runner:
+    """Takes a model, or an earlier result. The probe runs again only if the model's structure has changed."""
+    if isinstance(model, Runner):
+        if model.is_current():
+            return model
+        model = model.model
+    check_model(model)
+    structure, known = _structure(model), _admitted.setdefault(model, [])
+    architecture = next((found for seen, found in known if seen == structure), None)
+    if architecture is None:
+        architecture = _probe(model)
+        known[:] = [(structure, architecture), *known][:REMEMBERED]
+    return Runner(model, architecture)
+
+
+def _structure(model: Any) -> list[Any]:
+    """All that the evidence depends on. It holds no reference to the model."""
+    parts: list[Any] = [repr(unwrapped(model).config.to_dict()), *map(list, fused.global_hooks())]
+    for name, module in model.named_modules():
+        code = type(module), original(type(module).forward), id(vars(module).get("forward")), fused.can_fuse(module)
+        weights = [(each.dtype, each.device, each.shape) for each in module.parameters(recurse=False)]
+        parts.append((name, code, [handle for handle, _ in fused.user_hooks(module)], weights))
+    return parts
+
+
+def _probe(model: Any) -> Architecture:
+    runner = Runner(model, Architecture())
+    name = type(runner.inner).__name__
+    tokens, expected = _own_logits(runner, name)
+
+    def matches(active: Pass) -> bool:
+        logits = active.run().logits[1:][torch.tensor(PATHS)].float()
+        is_finite = expected.isfinite()  # a model may rule tokens out
+        ours, theirs = logits.where(is_finite, 0), expected.where(is_finite, 0)
+        return bool(((ours - theirs).norm(dim=2) <= TOLERANCE[runner.device.type] * theirs.norm(dim=2)).all())
+
+    def plan() -> Plan:
+        trees = {"far": (tokens[:1], [-1]), "tree": (tokens, PARENTS)}
+        made = Plan.of(Cache(runner.device), trees, [0, 0], FAR, is_recurrent=True)
+        made.positions[0] = min(runner.positions - 1, FAR)
+        return made
+
+    survey = Survey(runner, plan())
+    try:
+        is_right = matches(survey)
+        survey.check_reached()
+    except Exception as error:  # its code met something other than what it was written for
+        is_ours = isinstance(error, ValueError | AttributeError) and str(error).startswith("it")
+        raise unsupported(name, str(error) if is_ours else survey.explain(error)) from error
+    if not is_right:
+        added = [key or "the model" for key, module in runner.modules.items() if not fused.is_stock(module)]
+        suspects = f". It has hooks or code of other packages on {', '.join(added):.200}" * bool(added)
+        raise unsupported(name, f"on a tree of tokens it does not give the logits of its own forward{suspects}")
+    found = Architecture(tuple(survey.layers), survey.scanned > 0, expected.shape[2])
+    layers = frozenset(key for key, module in runner.modules.items() if fused.can_fuse(module))
+    quicker = dataclasses.replace(found, fused=layers)
+    return (
+        quicker if layers and runner.device.type == "cpu" and matches(Pass(Runner(model, quicker), plan())) else found
+    )
+
+
+def _own_logits(runner: Runner, name: str) -> tuple[list[int], Tensor]:
+    """A tree's tokens, and what the model makes of its paths."""
+    log, rng = logging.getLogger("transformers"), random.Random(0)
+    level = log.level
+    log.setLevel(logging.ERROR)  # or it would warn that its own scans are slow, which only this call runs
+    try:
+        vocabulary = runner.inner.config.get_text_config(decoder=True).vocab_size
+        for _ in range(TRIES):
+            tokens = (rng.sample(range(vocabulary), min(vocabulary, len(PARENTS))) * len(PARENTS))[: len(PARENTS)]
+            paths = torch.tensor(tokens, device=runner.device)[torch.tensor(PATHS)]
+            logits = runner.by_itself(runner.model, input_ids=paths, use_cache=False, return_dict=True).logits.float()
+            if logits.isfinite().any(2).all():
+                return tokens, logits
+    except Exception as error:
+        raise unsupported(name, f"its own forward fails on token ids alone ({_brief(error)})") from error
+    finally:
+        log.setLevel(level)
+    raise FloatingPointError(f"the logits of {name} hold a NaN, or nothing finite, whatever it reads")
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.150}"
+
+
+class Survey(Pass):
+    """The first pass. It notes each call of attention, and refuses what it does not understand."""
+
+    def __init__(self, runner: Runner, plan: Plan) -> None:
+        super().__init__(runner, plan)
+        self.names = {module: name for name, module in runner.modules.items()}
+        self.layers: list[AttentionLayer] = []
+        self.inputs: list[tuple[Tensor, Tensor]] = []  # each layer's keys and values
+        self.masks: list[tuple[Tensor, dict[str, Any]]] = []
+        self.is_waiting = False  # keys have gone to the cache, and attention is yet to come
+
+    def check_reached(self) -> None:
+        if self.is_waiting or not (self.layers or self.scanned):
+            raise ValueError("it mixes tokens by code of its own, and not through transformers' attention interface")
+
+    def explain(self, error: Exception) -> str:
+        try:
+            self.check_reached()
+        except ValueError as cause:
+            return str(cause)
+        return f"its forward fails on a tree of tokens ({_brief(error)})"
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self.is_waiting:
+            self.check_reached()
+        self.is_waiting = True
+        return keys, values
+
+    def mask(self, **options: Any) -> Tensor:
+        self.masks.append((super().mask(), options))
+        return self.masks[-1][0]
+
+    def attention(
+        self, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, *rest: Any, **options: Any
+    ) -> tuple[Tensor, None]:
+        self.is_waiting, number = False, len(self.layers)
+        given = {key for key, value in options.items() if value is not None and not key.startswith("output_")}
+        if unknown := given - UNDERSTOOD - HARMLESS - {"is_causal"} | set(map(repr, rest)):
+            raise ValueError(f"its attention takes {', '.join(sorted(unknown))}, which ours does not")
+        if options.get("is_causal") is False or {q.shape[::2], k.shape[::2]} != {(1, len(self.plan.tokens))}:
+            raise ValueError("its attention is not causal attention from each token to the tokens before it")
+        source = next((at for at, (keys, values) in enumerate(self.inputs) if keys is k and values is v), number)
+        size = k[0, :, 0].numel() + (module not in self.runner.latent) * v[0, :, 0].numel()
+        self.layers.append(
+            AttentionLayer(self.names[module], number, source, *self._reach(attention_mask), size * (source == number))
+        )
+        self.inputs.append((k, v))
+        self.runner.layers[module].append(self.layers[-1])
+        return super().attention(module, q, k, v, **options)
+
+    def _reach(self, mask: Any) -> tuple[int, int]:
+        """The window and the chunk. The function behind a mask is asked about long texts, which the probe's are not."""
+        from transformers.masking_utils import causal_mask_function
+
+        options = next((options for made, options in self.masks if made is mask), {})
+        if mask is None or options.get("mask_function") is causal_mask_function:
+            return 0, 0
+        if size := options.get("local_size"):
+            edges = torch.tensor([0, 1, 2, 3, 2**8, 2**16], device=self.runner.device) * size
+            k = (edges[:, None] + torch.arange(-2, 3, device=edges.device)).flatten().clamp(min=0)
+            q, zero = k[:, None], k.new_zeros(())
+            sees = options["mask_function"](zero, zero, q, k)
+            for reach, near in (((size, 0), q - k < size), ((0, size), q // size == k // size)):
+                if torch.equal(sees, near & (k <= q)):
+                    return reach
+        raise ValueError("its attention mask is not causal, a sliding window or chunks")

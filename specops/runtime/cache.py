@@ -1,0 +1,104 @@
+"""A paged KV cache that grows on demand, and the recurrent states beside it. Forks share pages until they write."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+PAGE_SIZE = 64
+
+
+class Cache:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.layers: dict[int, tuple[Tensor, ...]] = {}  # keys and values, each [pages, PAGE_SIZE, heads, dim]
+        self.states: dict[int, Tensor] = {}  # float32 [slots, ...], by scan
+        self.page_count = self.slot_count = 0
+        self.free: list[int] = []
+        self.pages: defaultdict[Hashable, list[int]] = defaultdict(list)  # by sequence
+        self.sharers: Counter[int] = Counter()  # of a page, besides its first owner
+        self.slots: dict[Hashable, int] = {}
+
+    def reserve(self, lengths: Sequence[int]) -> None:
+        """Makes room for sequences of these lengths, and a tree for each: growing later copies the cache."""
+        self._grow_pages(sum(length // PAGE_SIZE + 2 for length in lengths))
+        self._grow_slots(len(lengths))
+
+    def block_table(self, sequences: Sequence[Hashable], starts: Sequence[int], ends: Sequence[int]) -> Tensor:
+        """Gives each sequence pages up to its end. Those that it will write, from its start on, are its alone."""
+        rows = [self.pages[sequence] for sequence in sequences]
+        for row, start, end in zip(rows, starts, ends, strict=True):
+            for place in range(start // PAGE_SIZE, len(row)) if self.sharers else ():
+                if self.sharers[shared := row[place]]:
+                    row[place] = self._take_page()
+                    self.sharers -= Counter([shared])
+                    for cache in self.tensors():
+                        cache[row[place]] = cache[shared]
+            while len(row) * PAGE_SIZE < end:
+                row.append(self._take_page())
+        width = max(map(len, rows))
+        return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int32, device=self.device)
+
+    def slot(self, sequence: Hashable) -> int:
+        if sequence not in self.slots:
+            if len(self.slots) == self.slot_count:
+                self._grow_slots(self.slot_count * 3 // 2 + 1)
+            taken = set(self.slots.values())
+            self.slots[sequence] = next(slot for slot in itertools.count() if slot not in taken)
+        return self.slots[sequence]
+
+    def fork(self, sequence: Hashable, into: Hashable, length: int) -> None:
+        self.release(into)
+        self.pages[into] = self.pages[sequence][: -(-length // PAGE_SIZE)]
+        self.sharers.update(self.pages[into])
+        if sequence in self.slots:
+            slot = self.slot(into)
+            for state in self.states.values():
+                state[slot] = state[self.slots[sequence]]
+
+    def release(self, sequence: Hashable) -> None:
+        pages = self.pages.pop(sequence, [])
+        self.free += [page for page in pages if not self.sharers[page]]
+        self.sharers -= Counter(pages)
+        self.slots.pop(sequence, None)
+
+    def layer(self, number: int, rows: Iterable[Tensor]) -> tuple[Tensor, ...]:
+        """A layer's caches, made on first use to hold such rows."""
+        if number not in self.layers:
+            self.layers[number] = tuple(map(self._empty, rows))
+        return self.layers[number]
+
+    def state(self, number: int, shape: Sequence[int]) -> Tensor:
+        """Made on first use, and never cleared: a sequence's first pass is `fresh`."""
+        if number not in self.states:
+            self.states[number] = torch.empty(self.slot_count, *shape, dtype=torch.float32, device=self.device)
+        return self.states[number]
+
+    def tensors(self) -> list[Tensor]:
+        return [cache for caches in self.layers.values() for cache in caches]
+
+    def _empty(self, like: Tensor) -> Tensor:
+        # Head by head within a page, so that attention reads long runs.
+        heads, dim = like.shape[-2:]
+        return like.new_empty(self.page_count, heads, PAGE_SIZE, dim).transpose(1, 2)
+
+    def _take_page(self) -> int:
+        if not self.free:
+            self._grow_pages(self.page_count * 3 // 2 + 1)
+        return self.free.pop()
+
+    def _grow_pages(self, count: int) -> None:
+        used, self.page_count = self.page_count, max(count, self.page_count)
+        self.free += range(count - 1, used - 1, -1)
+        for number in list(self.layers) if count > used else ():
+            old = self.layers.pop(number)
+            for larger, cache in zip(self.layer(number, old), old, strict=True):
+                larger[:used] = cache
+
+    def _grow_slots(self, count: int) -> None:
+        used, self.slot_count = self.slot_count, max(count, self.slot_count)
+        for number in list(self.states) if count > used else ():
+            old = self.states.pop(number)
+            self.state(number, old.shape[1:])[:used] = old

@@ -1,0 +1,145 @@
+"""Loads a model by name or folder, and turns prompts into its tokens."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specops import _library
+from specops._messages import HOW_TO_REBUILD
+from specops.runtime.architecture import IMAGE_TYPES, check_config, unsupported
+from specops.runtime.recurrent import SCANS
+
+# For each loader, the files of which any one shows that a download is in the cache.
+WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"]
+FILES = {
+    "AutoConfig": ["config.json"],
+    "AutoTokenizer": ["tokenizer.json", "tokenizer.model"],
+    "AutoProcessor": ["preprocessor_config.json", "processor_config.json"],
+    "AutoModelForCausalLM": WEIGHTS,
+    "AutoModelForImageTextToText": WEIGHTS,
+}
+
+
+def _from_pretrained(kind: str, name: str, **options: Any) -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ValueError(
+            f"loading a model needs transformers ({error}). "
+            'Run `pip install "transformers>=5.27"`, or `pip install ".[transformers]"` in the source folder'
+        ) from None
+    transformers.logging.disable_progress_bar()
+    load = getattr(transformers, kind).from_pretrained
+    if Path(name).is_dir():
+        try:
+            return load(name, trust_remote_code=False, **options)
+        except Exception as error:  # each file format raises a type of its own
+            raise ValueError(f"could not load {name}: {error}") from None
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
+        raise ValueError(f"{name} is not a folder")
+    if _is_cached(name, FILES[kind]):  # so that nothing waits for a network that is not there
+        try:
+            return load(name, trust_remote_code=False, local_files_only=True, **options)
+        except OSError:
+            pass
+    transformers.logging.enable_progress_bar()
+    try:
+        return load(name, trust_remote_code=False, **options)
+    except OSError as error:
+        raise ValueError(
+            f"could not fetch {name}: {str(error).splitlines()[0]}\n"
+            "Check the name. With no network, fetch it on another machine:\n"
+            f"    hf download {name} --local-dir FOLDER\n"
+            "then copy that folder here and pass it: --model FOLDER, or make demo MODEL=FOLDER"
+        ) from None
+
+
+def _is_cached(name: str, files: list[str]) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+
+
+def check_model_name(name: str, device: str) -> None:
+    """Refuses what it can before any weights are fetched."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: torch sees no GPU")
+    if device == "cuda" and not _library.has_cuda():
+        raise ValueError(f"--device cuda: this build has no CUDA kernels. To build them, {HOW_TO_REBUILD}")
+    load_config(name)
+
+
+def load_config(name: str) -> Any:
+    check_config(config := _from_pretrained("AutoConfig", name), name)
+    _model_class(config, name)
+    return config
+
+
+def _model_class(config: Any, name: str) -> tuple[str, Any]:
+    """Its loader's name, and its own class."""
+    import transformers
+
+    loaders = [("AutoModelForCausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING)]
+    loaders += [("AutoModelForImageTextToText", transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)]
+    for loader, classes in loaders[config.model_type in IMAGE_TYPES :]:
+        if type(config) in classes:
+            return loader, classes[type(config)]
+    raise unsupported(name, f"its model type, {config.model_type!r}, is not that of a language model")
+
+
+def has_scans(config: Any) -> bool:
+    """Whether a model of this type may have recurrent layers."""
+    return not SCANS.keys().isdisjoint(vars(sys.modules[_model_class(config, "it")[1].__module__]))
+
+
+def load_model(name: str, device: str = "cpu", dtype: Any = "auto") -> Any:
+    check_model_name(name, device)
+    kind, _ = _model_class(load_config(name), name)
+    model, loading = _from_pretrained(kind, name, dtype=dtype, output_loading_info=True)
+    if loading["missing_keys"]:  # transformers fills them with random numbers
+        raise ValueError(f"{name} lacks weights that its model needs, such as {min(loading['missing_keys'])}")
+    return model.to(device)
+
+
+def takes_images(name: str) -> bool:
+    return _from_pretrained("AutoConfig", name).model_type in IMAGE_TYPES
+
+
+def load_processor(name: str) -> Any:
+    try:
+        processor = _from_pretrained("AutoProcessor", name)
+    except ImportError as error:
+        raise ValueError(f"the processor of {name} needs a package: {' '.join(str(error).split())}") from None
+    if not hasattr(processor, "image_processor"):  # transformers falls back on the tokenizer
+        raise ValueError(f"{name} has no image processor")
+    return processor
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = _from_pretrained("AutoTokenizer", name)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without the files
+        raise ValueError(f"{name} has no tokenizer")
+    return tokenizer
+
+
+def check_unicode(prompt: str) -> None:
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise ValueError("the text is not valid Unicode") from None
+
+
+def encode(tokenizer: Any, prompt: str, chat: bool = True) -> list[int]:
+    """As a user's turn, if the model has a chat template."""
+    check_unicode(prompt)
+
+    def as_turn(content: Any) -> list[int]:
+        turn = [{"role": "user", "content": content}]
+        return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False))
+
+    if chat and tokenizer.chat_template:
+        drops_strings = as_turn("a") == as_turn("b")  # as LLaVA's does, which reads only lists of parts
+        return as_turn([{"type": "text", "text": prompt}] if drops_strings else prompt)
+    return list(tokenizer.encode(prompt))

@@ -1,0 +1,114 @@
+"""A prompt on its way through a loop, and the checks on what a caller asked for."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from specops._checks import as_list, for_each_prompt, is_list, token_ids, whole_number
+from specops._library import MAX_POSITIONS, MAX_VOCABULARY
+from specops.runtime.runner import Runner
+from specops.runtime.sampling import SamplingParams, checkpoint_options
+from specops.runtime.vision import Images
+
+LIKELY_TOKENS = 512  # a huge max_new_tokens often means "until it stops"
+SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the prompts of nearby seeds do not share streams
+
+_groups = itertools.count()
+
+
+@dataclass
+class Request:
+    """Drafters read these fields, and must not change them."""
+
+    index: int  # among the call's prompts, and its name in the `Session`
+    tokens: list[int]  # the prompt, then the output; the last one is the next tree's root
+    prompt_length: int
+    room: int  # tokens that it may still emit
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    seed: int = 0
+    grammar: Any = None  # XGrammar's CompiledGrammar
+    vocabulary: int = MAX_VOCABULARY  # the target's size
+    images: Images | None = None  # in the prompt
+    # What is learnt from a request may serve only those of its group. None is the group of all that share.
+    group: int | None = field(default_factory=_groups.__next__)
+
+    @property
+    def likely_length(self) -> int:
+        return len(self.tokens) + min(self.room, LIKELY_TOKENS)
+
+    @property
+    def until_stop(self) -> int:
+        """Tokens that must still come before a stop token may."""
+        return max((self.sampling.min_tokens or 0) - len(self.tokens) + self.prompt_length, 0)
+
+
+class Target(NamedTuple):
+    """What checking a request needs to know of its model, in plain values."""
+
+    vocabulary: int
+    positions: int
+    checkpoint: Mapping[str, Any]  # from `checkpoint_options`
+
+    @staticmethod
+    def of(runner: Runner) -> "Target":
+        vocabulary = runner.architecture.vocabulary
+        return Target(vocabulary, runner.positions, checkpoint_options(runner.inner, vocabulary))
+
+
+def seeds_for(seed: Any, count: int) -> list[int]:
+    """A signed 64-bit seed for each prompt: from a list, from one number, or for None from torch's generator."""
+    if seed is None:
+        return torch.randint(2**63 - 1, (count,), device="cpu").tolist()
+    given = [whole_number("seed", each, -(2**63), 2**64 - 1) for each in for_each_prompt("seed", "number", seed, count)]
+    stride = 0 if is_list(seed) else SEED_STRIDE
+    return [(each + index * stride + 2**63) % 2**64 - 2**63 for index, each in enumerate(given)]
+
+
+def make_requests(
+    prompts: Any,
+    max_new_tokens: Any,
+    target: Target,
+    sampling: SamplingParams | Sequence[SamplingParams] | None = None,
+    *,
+    seed: Any = None,
+    grammar: Any = None,
+    **options: Any,
+) -> list[Request]:
+    """`options` are fields of `SamplingParams`, and override `sampling`."""
+    vocabulary, positions, checkpoint = target
+    prompts = as_list("prompts", "token-id lists", prompts)
+    room, count = whole_number("max_new_tokens", max_new_tokens, 0, MAX_POSITIONS), len(prompts)
+    if unknown := options.keys() - vars(SamplingParams()).keys():
+        raise TypeError(
+            f"there is no option {min(unknown)!r}: those of SamplingParams are {', '.join(vars(SamplingParams()))}"
+        )
+    given, resolved = for_each_prompt("sampling", "SamplingParams", sampling or SamplingParams(), count), {}
+    for key, each in {id(each): each for each in given}.items():
+        if not isinstance(each, SamplingParams):
+            raise TypeError(f"sampling must be a specops.SamplingParams, got {type(each).__name__}")
+        resolved[key] = dataclasses.replace(each, **options).over(checkpoint, vocabulary)
+    is_greedy = not any(each.temperature for each in resolved.values())
+    seeds = seeds_for(0 if seed is None and is_greedy else seed, count)  # greedy decoding leaves the generator alone
+    requests = []
+    for index, (prompt, own) in enumerate(
+        zip(prompts, for_each_prompt("grammar", "grammar", grammar, count), strict=True)
+    ):
+        if not (tokens := token_ids(f"prompts[{index}]", prompt, vocabulary)):
+            raise ValueError(f"prompts[{index}] must hold at least one token, got none")
+        if len(tokens) + room - 1 > positions:  # the last token is emitted, never read
+            raise ValueError(
+                f"prompts[{index}] has {len(tokens)} tokens: with {room} new ones it would pass the model's "
+                f"{positions} positions"
+            )
+        if own is not None and not hasattr(own, "tokenizer_info"):
+            raise TypeError(f"grammar must be an xgrammar.CompiledGrammar, got {type(own).__name__}")
+        if own is not None and (size := own.tokenizer_info.vocab_size) != vocabulary:
+            raise ValueError(f"grammar must be compiled with the model's vocab_size={vocabulary}, got {size}")
+        requests.append(
+            Request(index, tokens, len(tokens), room, resolved[id(given[index])], seeds[index], own, vocabulary)
+        )
+    return requests

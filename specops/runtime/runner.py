@@ -1,0 +1,266 @@
+"""Runs the user's model on packed trees, with our attention, scans and cache in the place of its own."""
+
+import functools
+import itertools
+import math
+import operator
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from specops.runtime import fused, rotary
+from specops.runtime.architecture import Architecture, AttentionLayer, position_limit, unwrapped
+from specops.runtime.float32 import experts, in_float32, natively
+from specops.runtime.plan import Plan
+from specops.runtime.recurrent import SCANS
+from specops.runtime.redirect import Redirects, redirected, running
+
+NAME = "specops"  # under which transformers finds our attention, masks and experts
+MOST_LATENT, MOST_LATENT_KEY = 512, 576  # as in csrc/attention/checks.h
+
+
+class Scored(NamedTuple):
+    """What a pass gave. Rows are packed sequence by sequence, in the order given."""
+
+    logits: Tensor  # [rows, V]; with `head=False`, the [rows, H] states that the head would read
+    hidden: Tensor | None  # [tokens, layers, H], if any layers were asked for
+    plan: Plan
+
+
+class Runner:
+    """A model as it is now, and the redirects that put it on the ops."""
+
+    def __init__(self, model: Any, architecture: Architecture) -> None:
+        from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers.integrations.moe import ExpertsInterface
+
+        AttentionInterface.register(NAME, lambda *args, **options: running.get().attention(*args, **options))
+        AttentionMaskInterface.register(NAME, lambda **options: running.get().mask(**options))
+        ExpertsInterface.register(NAME, experts)
+        self.model, self.inner, self.architecture = model, unwrapped(model), architecture
+        self.device: torch.device = self.inner.device
+        self.positions = position_limit(self.inner.config)
+        self.modules: dict[str, Any] = dict(model.named_modules())
+        self.configs = [*{id(each.config): each.config for each in self.modules.values() if _has_config(each)}.values()]
+        self.layers: defaultdict[nn.Module, list[AttentionLayer]] = defaultdict(list)
+        for layer in architecture.layers:
+            self.layers[self.modules[layer.module]].append(layer)
+        self.latent = {module for module in self.modules.values() if _is_latent(module)}
+        self.switching = [module for module in self.modules.values() if rotary.switch_of(module)]
+        self.classes = {type(module) for module in self.modules.values()}
+        sources = {sys.modules.get(base.__module__) for kind in self.classes for base in kind.__mro__}
+        sources = {source for source in sources if source and source.__name__.startswith("transformers.models.")}
+
+        self.redirects = Redirects()
+        for config in self.configs:
+            self.redirects.add(config, "_attn_implementation", lambda *_: NAME)
+            if self.device.type == "cpu":
+                self.redirects.add(config, "_experts_implementation", lambda *_: NAME)
+        for source, name in itertools.product(sources, SCANS):
+            if hasattr(source, name):
+                self.redirects.add(source, name, SCANS[name])
+        for module in self.latent:
+            self.redirects.add(module, "expand_kv", lambda _, __, latent, rope: (torch.cat([latent, rope], -1), latent))
+        for module in self.switching:
+            self.redirects.add(module, "forward", rotary.by_own_length)
+        for name in architecture.fused:
+            self.redirects.add(self.modules[name], "forward", fused.FusedLayer(self.modules[name]))
+
+        parts = operator.attrgetter("_modules", "_parameters", "_forward_pre_hooks", "_forward_hooks")
+        self._attributes: list[Any] = [*map(vars, self.modules.values())]
+        self._tables = [table for module in self.modules.values() for table in parts(module)]
+        self._tables += [*map(vars, [*self.configs, *sources]), *fused.global_hooks()]
+        self._weight = next(model.parameters())
+        self._as_bound = self._parts()
+
+    def is_current(self) -> bool:
+        """Whether no module, parameter, hook, forward or setting has been replaced. Quick enough for each pass."""
+        now = self._parts()
+        return len(now) == len(self._as_bound) and all(map(operator.is_, now, self._as_bound))
+
+    def _parts(self) -> list[Any]:
+        return [
+            *itertools.chain.from_iterable(map(dict.values, filter(None, self._tables))),
+            *map(operator.methodcaller("get", "forward"), self._attributes),
+            *(kind.forward for kind in self.classes),
+            self._weight.dtype,
+            self._weight.device == self.device,
+        ]
+
+    @functools.cached_property
+    def depth(self) -> int:
+        return self.inner.config.get_text_config(decoder=True).num_hidden_layers
+
+    @functools.cached_property
+    def blocks(self) -> list[dict[str, Any]]:
+        """For each attention layer: its decoder layer, and that one's two halves."""
+        names = (layer.module for layer in self.architecture.layers)
+        pairs = ((self.modules[name.rpartition(".")[0]], self.modules[name]) for name in names)
+        return [
+            {"layer": layer, "attention": attention, "mlp": getattr(layer, "mlp", None)} for layer, attention in pairs
+        ]
+
+    def by_itself(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls the model or a part of it with its own attention, though on a CPU still in float32."""
+        plain = Pass(self, None)
+        plain.redirects = Redirects()
+        for config in self.configs if self.device.type == "cpu" else ():
+            plain.redirects.add(config, "_experts_implementation", lambda *_: "eager")  # the others gather weights
+        with torch.no_grad(), redirected(plain, self.modules.values()), in_float32(self.device):
+            return function(*args, **kwargs)
+
+
+class _ReachedHead(Exception):
+    pass
+
+
+class Pass:
+    """One forward pass. The model gets it as its cache, so a layer that keeps any other state fails loudly."""
+
+    is_compileable, is_sliding = False, ()
+
+    def __init__(
+        self, runner: Runner, plan: Any, skip: Collection[tuple[int, str]] = (), isolate: bool = False
+    ) -> None:
+        self.runner, self.plan, self.isolate = runner, plan, isolate
+        self.redirects, self.skipped = runner.redirects, {runner.blocks[layer][half] for layer, half in skip}
+        self.visits: Counter[nn.Module] = Counter()
+        self.scanned = 0
+        for block in runner.blocks if skip else ():
+            if {block["attention"], block["mlp"]} <= self.skipped:
+                self._replace(block["layer"], lambda _, __, hidden_states, *args, **kwargs: hidden_states)
+            elif block["attention"] in self.skipped:
+                self._replace(block["attention"], lambda _, __, hidden_states, *a, **k: (hidden_states * 0, None))
+            elif block["mlp"] in self.skipped:
+                self._replace(block["mlp"], lambda _, __, hidden_states: hidden_states * 0)
+
+    def run(self, rows: Tensor | None = None, hidden: Sequence[int] = (), head: bool = True) -> Scored:
+        runner, plan = self.runner, self.plan
+        if not head:
+            self._replace(runner.inner.get_output_embeddings(), _stop_at_head)
+        options = {"position_ids": plan.positions[None], "cache": self, "use_cache": False, "return_dict": True}
+        count = len(plan.tokens)  # a model that does not know `logits_to_keep` gives that many rows
+        kept = rows if rows is not None and len(rows) < count else torch.arange(count, device=runner.device)
+        options |= {"logits_to_keep": kept, "output_hidden_states": bool(hidden)}
+        with torch.no_grad(), redirected(self, runner.modules.values()), in_float32(runner.device):
+            if plan.images:
+                options["inputs_embeds"] = plan.images.put_in(
+                    runner.inner.get_input_embeddings()(plan.tokens[None])[0]
+                )[None]
+            try:
+                output = runner.model(input_ids=None if plan.images else plan.tokens[None], **options)
+                logits, states = output.logits[0], output.hidden_states
+            except _ReachedHead as reached:
+                logits, states = reached.args[0][0], None
+        if rows is not None and len(logits) == count:
+            logits = logits[rows]
+        return Scored(
+            logits, torch.stack([states[layer][0] for layer in hidden], 1) if states and hidden else None, plan
+        )
+
+    def _replace(self, module: nn.Module, replacement: Callable[..., Any]) -> None:
+        if self.redirects is self.runner.redirects:
+            self.redirects = Redirects(self.redirects)
+        self.redirects.add(module, "__call__", replacement)
+
+    def layer_of(self, module: nn.Module) -> AttentionLayer:
+        self.visits[module] += 1
+        return self.runner.layers[module][self.visits[module] - 1]
+
+    def mask(self, **options: Any) -> Tensor:
+        """Admission has noted what each layer's mask means. With four dimensions, transformers just passes it on."""
+        return torch.empty(1, 1, 0, 0, device="meta")
+
+    def attention(self, module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
+        """It gets `[1, heads, T, dim]`, and gives `[1, T, heads, dim]`."""
+        known = {"softcap": options.get("softcap") or 0.0, "sinks": options.get("s_aux")}
+        known["scale"] = q.shape[3] ** -0.5 if options.get("scaling") is None else float(options["scaling"])
+        if module not in self.runner.latent:
+            return self._attend_by_token(module, q, k, v, **known), None
+        # MLA: the keys' projection moves to the queries and the values' to the output, so only the latent is cached.
+        up = module.kv_b_proj.weight.unflatten(0, (q.shape[1], -1))
+        plain = q.shape[3] - k.shape[3] + v.shape[3]
+        q = torch.cat([torch.bmm(q[0, ..., :plain], up[:, :plain])[None], q[..., plain:]], 3)
+        out = self._attend_by_token(module, q, k, v.shape[3], **known)
+        return torch.bmm(out[0].transpose(0, 1), up[:, plain:].mT).transpose(0, 1)[None].contiguous(), None
+
+    @natively
+    def _attend_by_token(self, module: nn.Module, *qkv: Any, **options: Any) -> Tensor:
+        rows = [each if isinstance(each, int) else _dense_rows(each[0].transpose(0, 1)) for each in qkv]
+        return self.attend(self.layer_of(module), *rows, **options)[None]
+
+    def attend(self, layer: AttentionLayer, *qkv: Any, **options: Any) -> Tensor:
+        if self.isolate:
+            return _isolated(lambda *rows: self.plan.attend(layer, *rows, **options), qkv)
+        return self.plan.attend(layer, *qkv, **options)
+
+    @natively
+    def scan(self, family: str, shape: Sequence[int], nodes: dict[str, Tensor], **fixed: Any) -> Tensor:
+        number, self.scanned = self.scanned, self.scanned + 1
+        fixed["state"] = self.plan.cache.state(number, shape)
+
+        def run(*rows: Tensor) -> Tensor:
+            return self.plan.scans.scan(number, family, self.plan, dict(zip(nodes, rows, strict=True)), **fixed)
+
+        rows = [*map(_dense_rows, nodes.values())]
+        return _isolated(run, rows) if self.isolate else run(*rows)
+
+    # What follows is the part of transformers' `Cache` that attention and the known scans use.
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
+        """Models add it to each row's index, to get its position."""
+        return self.plan.positions - torch.arange(len(self.plan.positions), device=self.runner.device)
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return query_length, 0
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return 0
+
+    def get_recurrent_state(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def update_recurrent_state(self, state: Any, *args: Any, **kwargs: Any) -> None:
+        if state is not None:
+            raise ValueError("it has a recurrence that our scans do not compute")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"it needs more of its cache than keys, values and our scans' states (cache.{name})")
+
+
+def _stop_at_head(active: Pass, head: nn.Module, hidden_states: Tensor) -> NoReturn:
+    raise _ReachedHead(hidden_states)
+
+
+def _dense_rows(rows: Tensor) -> Tensor:
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
+def _isolated(mix: Callable[..., Tensor], arguments: Sequence[Any]) -> Tensor:
+    """A NaN in one node may spoil its whole tree. Here it stays in that node's own row."""
+    tensors: Iterator[Tensor] = (each for each in arguments if isinstance(each, Tensor))
+    is_bad = torch.stack([~each.isfinite().flatten(1).all(1) for each in tensors]).any(0)
+    out = mix(*(each.nan_to_num(0, 0, 0) if isinstance(each, Tensor) else each for each in arguments))
+    return out.masked_fill(is_bad.view(-1, *[1] * (out.dim() - 1)), math.nan)
+
+
+def _has_config(module: Any) -> bool:
+    return hasattr(type(getattr(module, "config", None)), "_attn_implementation")
+
+
+def _is_latent(module: Any) -> bool:
+    """With an adapter or a hook on its projection, MLA runs as plain attention: the same text from a larger cache."""
+    if not hasattr(type(module), "expand_kv") or not fused.is_plain_linear(getattr(module, "kv_b_proj", None)):
+        return False
+    latent = module.kv_b_proj.in_features
+    return latent <= MOST_LATENT and latent + module.qk_rope_head_dim <= MOST_LATENT_KEY

@@ -1,0 +1,122 @@
+"""A batch's sampling options, as `verify` takes them. Each request keeps one slot, as it would in an engine."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specops.grammar import grammar_mask
+from specops.runtime.request import Request
+
+FILTERS = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}  # and when each is off
+PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+def filters(requests: Sequence[Request], device: torch.device) -> dict[str, Any]:
+    """The arguments that `verify` and `draw_children` share, for trees rooted at the requests' last tokens."""
+    if not any(request.sampling.temperature for request in requests):
+        return {}
+    keys = torch.tensor([(request.seed, len(request.tokens) - 1) for request in requests], device=device)
+    return _columns(requests, FILTERS, device) | {"seeds": keys[:, 0], "positions": keys[:, 1]}
+
+
+def _columns(requests: Sequence[Request], options: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
+    return {
+        name: torch.tensor(
+            [off if (value := getattr(request.sampling, name)) is None else value for request in requests],
+            dtype=torch.int64 if name == "top_k" else torch.float32,
+            device=device,
+        )
+        for name, off in options.items()
+    }
+
+
+class Sampler:
+    """Keeps what the requests' options need from step to step: counts for the penalties, and grammars' states."""
+
+    def __init__(self, requests: Sequence[Request], vocabulary: int, device: torch.device) -> None:
+        self.vocabulary, self.device = vocabulary, device
+        self.slots = {request.index: slot for slot, request in enumerate(requests)}
+        options = [request.sampling for request in requests]
+        self.by_slot = filters(requests, device) | {"stop_tokens": self._padded(each.stop_tokens for each in options)}
+        if any(getattr(each, name) not in (None, off) for each in options for name, off in PENALTIES.items()):
+            self.by_slot |= _columns(requests, PENALTIES, device)
+            self.by_slot["output_counts"] = torch.zeros(len(requests), vocabulary, dtype=torch.int32, device=device)
+            self.by_slot["prompt_mask"] = torch.stack([self._bits(each.tokens) for each in requests])
+        if any(biases := [each.logit_bias or {} for each in options]):
+            self.by_slot["bias_tokens"] = self._padded(biases)
+            self.by_slot["bias_values"] = self._padded((bias.values() for bias in biases), torch.float32)
+        self.allowed = self.allowed_first = None  # by slot
+        if any(each.suppress_tokens or each.begin_suppress_tokens for each in options):
+            self.allowed = ~torch.stack([self._bits(each.suppress_tokens) for each in options])
+            self.allowed_first = self.allowed & ~torch.stack(
+                [self._bits(each.begin_suppress_tokens) for each in options]
+            )
+        self.matchers = [*map(_matcher, requests)]
+        for request in requests:
+            self._record(request, request.tokens[request.prompt_length :])
+
+    def arguments(
+        self, requests: Sequence[Request], tokens: Tensor, parents: Tensor, cu_nodes: Tensor
+    ) -> dict[str, Any]:
+        """`verify`'s options for a tree at each request's last token."""
+        rows = [(self.slots[each.index], len(each.tokens) - 1, each.room, each.until_stop) for each in requests]
+        slots, positions, room, until_stop = torch.tensor(rows, device=self.device).T
+        arguments = self.by_slot | {"slots": slots, "positions": positions, "max_tokens": room}
+        if any(request.sampling.min_tokens for request in requests):
+            arguments["min_tokens"] = until_stop
+        if self.allowed is not None and self.allowed_first is not None:
+            arguments["allowed"] = self.allowed[slots.repeat_interleave(cu_nodes.diff(), output_size=len(tokens))]
+            new = [b for b, request in enumerate(requests) if len(request.tokens) == request.prompt_length]
+            arguments["allowed"][cu_nodes[new]] = self.allowed_first[slots[new]]
+        if any(matchers := [self.matchers[slot] for slot, *_ in rows]):
+            mask = grammar_mask(matchers, tokens, parents, cu_nodes, self.vocabulary)
+            arguments["allowed"] = mask & arguments.get("allowed", -1)
+        return arguments
+
+    def extend(self, requests: Sequence[Request], emitted: Sequence[list[int]], status: Sequence[int]) -> None:
+        """Gives the requests `verify`'s tokens, and no more room once they have ended."""
+        for request, run, state in zip(requests, emitted, status, strict=True):
+            request.tokens += run
+            is_complete = self._record(request, run)  # a complete grammar allows nothing more, which is no fault
+            request.room = 0 if state or is_complete else request.room - len(run)
+        for request, state in zip(requests, status, strict=True):
+            if state < 0 and not self._record(request, []):
+                usable = "finite" if request.grammar is None else "finite that the grammar allows"
+                raise FloatingPointError(
+                    f"the model's logits for prompts[{request.index}] hold a NaN, or nothing {usable}, "
+                    f"after {len(request.tokens)} tokens"
+                )
+
+    def _record(self, request: Request, tokens: list[int]) -> bool:
+        """Says whether the tokens complete the request's grammar."""
+        slot = self.slots[request.index]
+        if "output_counts" in self.by_slot:
+            emitted = torch.tensor(tokens, dtype=torch.int64, device=self.device)
+            self.by_slot["output_counts"][slot].index_add_(0, emitted, torch.ones_like(emitted).int())
+        if (matcher := self.matchers[slot]) is not None and not all(map(matcher.accept_token, tokens)):
+            raise RuntimeError(f"the grammar of prompts[{request.index}] refused tokens that its own mask allowed")
+        return matcher is not None and matcher.is_terminated()
+
+    def _padded(self, rows: Iterable[Iterable[Any] | None], dtype: torch.dtype = torch.int64) -> Tensor:
+        lists = [[*(row or ())] for row in rows]
+        width = max(map(len, lists))
+        return torch.tensor([row + [-1] * (width - len(row)) for row in lists], dtype=dtype, device=self.device)
+
+    def _bits(self, tokens: Iterable[int] | None) -> Tensor:
+        return token_bits(torch.tensor([*{*(tokens or ())}], dtype=torch.int64, device=self.device), self.vocabulary)
+
+
+def token_bits(distinct: Tensor, vocabulary: int) -> Tensor:
+    return distinct.new_zeros(-(-vocabulary // 32)).index_add_(0, distinct // 32, 1 << distinct % 32).int()
+
+
+def _matcher(request: Request) -> Any:
+    if request.grammar is None:
+        return None
+    import xgrammar
+
+    # A grammar would take a stop token that it does not know for text, and the request would end inside a string.
+    stops = {*request.grammar.tokenizer_info.stop_token_ids, *(request.sampling.stop_tokens or ())}
+    return xgrammar.GrammarMatcher(request.grammar, override_stop_tokens=sorted(stops) or None)

@@ -1,0 +1,104 @@
+"""How a request's tokens are chosen: the caller's options, over those of the checkpoint."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from specops._checks import amount, token_ids, whole_number
+
+MOST_BIASES = 1024  # as in verify
+TOKEN_LISTS = ("stop_tokens", "suppress_tokens", "begin_suppress_tokens")
+# What a generation config may set that changes the tokens, and that we cannot do; each with the value that is off.
+UNSUPPORTED = {
+    "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "min_length": 0,
+    "guidance_scale": 1, "forced_bos_token_id": None, "forced_eos_token_id": None, "stop_strings": None,
+    "exponential_decay_length_penalty": None, "watermarking_config": None,
+}  # fmt: skip
+UNSUPPORTED_FILTERS = {"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """An option that is None takes what the checkpoint's generation config sets, and is otherwise off.
+
+    Args:
+        temperature: 0 is greedy, whatever the checkpoint says.
+        top_k, top_p, min_p: applied after the temperature, in this order. 0, 1 and 0 are off.
+        repetition_penalty: as in transformers, on the tokens of the prompt and the output. 1 is off.
+        presence_penalty, frequency_penalty: as in OpenAI's API, on the output's tokens. 0 is off.
+        stop_tokens: those that end a text.
+        min_tokens: how many new tokens must come before a stop token may.
+        logit_bias: what is added to some tokens' logits; up to 1,024 of them.
+        suppress_tokens, begin_suppress_tokens: those that never come, and those that never come first.
+    """
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    stop_tokens: Sequence[int] | None = None
+    min_tokens: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    suppress_tokens: Sequence[int] | None = None
+    begin_suppress_tokens: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        amount("temperature", self.temperature)
+        for name, value in self.given().items():
+            if name in ("top_k", "min_tokens"):
+                whole_number(name, value, -(2**31) * (name == "top_k"), 2**31 - 1)
+            elif name in ("top_p", "min_p"):
+                amount(name, value, most=1)
+            elif name.endswith("_penalty"):
+                least = 0 if name == "repetition_penalty" else -1e6
+                if not isinstance(value, numbers.Real) or not least < float(value) < 1e6:
+                    raise ValueError(f"{name} must be a number above {least:g} and below 1e+06, got {value!r}")
+        bias = {} if self.logit_bias is None else self.logit_bias
+        is_numbers = isinstance(bias, Mapping) and all(isinstance(each, numbers.Real) for each in bias.values())
+        if not is_numbers or len(bias) > MOST_BIASES or any(map(math.isnan, bias.values())):
+            raise ValueError(f"logit_bias must map up to {MOST_BIASES} tokens to numbers, got {bias!r:.80}")
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def over(self, checkpoint: Mapping[str, Any], vocabulary: int) -> "SamplingParams":
+        """With what was left out taken from `checkpoint_options`, and every token checked."""
+        options = {**checkpoint, **self.given()}
+        refused = {name: options.pop(name) for name in checkpoint if name not in vars(self)}
+        if refused := {name: refused[name] for name in refused if self.temperature or name not in UNSUPPORTED_FILTERS}:
+            raise ValueError(
+                f"the model's generation config sets {', '.join(f'{name}={refused[name]}' for name in refused)}, which "
+                "specops cannot honour: set it to None in model.generation_config, or in generation_config.json"
+            )
+        options |= {name: token_ids(name, options[name], vocabulary) for name in TOKEN_LISTS if name in options}
+        if bias := dict(options.pop("logit_bias", ())):
+            options["logit_bias"] = dict(zip(token_ids("logit_bias", [*bias], vocabulary), bias.values(), strict=True))
+        return dataclasses.replace(self, **options)
+
+
+def checkpoint_options(model: Any, vocabulary: int) -> dict[str, Any]:
+    """What the model's generation config sets, in plain values: `SamplingParams`' fields, and what must be refused."""
+    config = vars(model.generation_config)
+    names = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    options = {name: config.get(name) for name in names} | {"min_tokens": config.get("min_new_tokens")}
+    for name, off in (UNSUPPORTED | UNSUPPORTED_FILTERS).items():
+        options[name] = None if config.get(name) in (None, off, []) else repr(config[name])[:60]
+    ends, words, biases = (
+        config.get("eos_token_id"),
+        config.get("bad_words_ids") or [],
+        config.get("sequence_bias") or [],
+    )
+    ends, biases = [ends] if isinstance(ends, int) else ends, [*biases.items()] if isinstance(biases, dict) else biases
+    for name, phrases in (("bad_words_ids", words), ("sequence_bias", [phrase for phrase, _ in biases])):
+        options[name] = next((f"[{list(phrase)}, ...]" for phrase in phrases if len(phrase) != 1), None)
+    banned = [*(config.get("suppress_tokens") or ()), *(word[0] for word in words if word[0] not in (ends or ()))]
+    for name, tokens in zip(TOKEN_LISTS, (ends, banned, config.get("begin_suppress_tokens")), strict=True):
+        options[name] = [int(token) for token in (() if tokens is None else tokens) if 0 <= token < vocabulary]
+    options["logit_bias"] = [(phrase[0], bias) for phrase, bias in biases]
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,251 @@
+"""One model, its cache, and the tokens that each sequence has in it."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specops._checks import as_list, token_ids, whole_number
+from specops.ops.tree import tree_mask
+from specops.runtime.admission import admit
+from specops.runtime.architecture import IMAGE_TYPES
+from specops.runtime.cache import Cache
+from specops.runtime.draft import MAX_NODES, Draft
+from specops.runtime.plan import Plan, Watcher
+from specops.runtime.runner import Pass, Scored
+from specops.runtime.vision import Images, place_images
+
+PREFILL_ROWS = {"cpu": 512, "cuda": 4096}
+
+Span = tuple[Hashable, int, int]  # a sequence, and a run of its positions
+
+
+class Session:
+    """Scores trees of tokens after cached texts. A sequence is named by any hashable key. It serves one thread.
+
+    Args:
+        model: a transformers language model. It is the model itself that runs, as it is at each call.
+        strict: whether a token past the model's last position is refused. Otherwise it is read at that position.
+    """
+
+    def __init__(self, model: Any, *, strict: bool = True) -> None:
+        self.runner, self.strict = admit(model), strict
+        self.model, self.device, self.architecture = self.runner.model, self.runner.device, self.runner.architecture
+        self.cache = Cache(self.device)
+        self.tokens: dict[Any, list[int]] = {}  # what each sequence has in the cache
+        self.images: dict[Any, Any] = {}  # as each sequence was last given them
+        self._scored: Plan | None = None  # that may still be committed
+
+    def sync(
+        self,
+        texts: Mapping[Any, Sequence[int]],
+        *,
+        images: Mapping[Any, Any] | None = None,
+        hidden: Sequence[int] = (),
+        head: bool = True,
+        watcher: Watcher | None = None,
+    ) -> Scored:
+        """Makes each sequence hold its text: rolls back to what is shared, and reads the rest, or the last token again.
+
+        `logits` has a row for each text, and `hidden` one for each token that was read. `images` has the processor's
+        output, or its features, for each text that has any. The other options are `forward`'s.
+        """
+        _check_mapping("texts", "token-id lists", texts)
+        whole, placed, given = {}, {}, images or {}
+        for sequence, text in texts.items():
+            whole[sequence] = tokens = token_ids(f"texts[{sequence!r}]", text, self.architecture.vocabulary)
+            self._check_length(sequence, whole_number(f"the length of texts[{sequence!r}]", len(tokens), 1, 2**30))
+            if (own := given.get(sequence)) is not None:
+                placed[sequence] = own if isinstance(own, Images) else place_images(self.runner, sequence, tokens, own)
+        for sequence, tokens in whole.items():
+            has_same_images = given.get(sequence) is self.images.get(sequence)
+            self.rollback(sequence, shared_length(self.tokens.get(sequence, []), tokens[:-1]) * has_same_images)
+            self.images[sequence] = given.get(sequence)
+        passes = []
+        for spans in self._chunks(whole, placed):
+            plan = self._plan_prefill(spans, whole, placed)
+            last = [
+                row - 1 for row, (each, _, end) in zip(plan.bounds[1:], spans, strict=True) if end == len(whole[each])
+            ]
+            passes.append(self.forward(plan, rows=last, hidden=hidden, head=head, watcher=watcher)[:2])
+            plan.keep(None, plan.cu_nodes.diff())
+            self.record({sequence: whole[sequence][start:end] for sequence, start, end in spans})
+        logits, states = zip(*passes, strict=True)
+        return Scored(torch.cat(logits), torch.cat(states) if hidden else None, plan)
+
+    def plan(self, trees: Mapping[Any, Draft]) -> Plan:
+        """Gives the trees their places in the cache. `forward` does this itself, unless it is given a plan."""
+        _check_mapping("trees", "specops.Draft objects", trees)
+        checked, prefixes = {}, [len(self.tokens.get(sequence, ())) for sequence in trees]
+        for sequence, tree in trees.items():
+            if not isinstance(tree, Draft):
+                raise TypeError(f"trees[{sequence!r}] must be a specops.Draft, got {type(tree).__name__}")
+            tokens = token_ids("Draft.tokens", tree.tokens, self.architecture.vocabulary)
+            whole_number("the length of Draft.tokens", len(tokens), 1, 2**30 if tree.parents is None else MAX_NODES)
+            checked[sequence] = tokens, tree.checked_parents()
+        self._scored = None
+        last = self.runner.positions - (not self.strict)
+        plan = Plan.of(self.cache, checked, prefixes, last, self.architecture.is_recurrent)
+        for sequence, positions in (
+            zip(trees, plan.positions.tensor_split(plan.bounds[1:-1]), strict=True) if self.strict else ()
+        ):
+            self._check_length(sequence, int(positions.max()) + 1)
+        return plan
+
+    def forward(
+        self,
+        trees: Mapping[Any, Draft] | Plan,
+        *,
+        rows: Sequence[int] | Tensor | None = None,
+        hidden: Sequence[int] = (),
+        head: bool = True,
+        watcher: Watcher | None = None,
+        skip: Collection[tuple[int, str]] = (),
+        isolate: bool = False,
+    ) -> Scored:
+        """Scores a tree after each sequence's text, in one pass. The sequences stay as they are until `commit`.
+
+        Args:
+            rows: the only nodes, counted through all the trees, that need logits.
+            hidden: the entries of transformers' `hidden_states` to give too.
+            head: if False, the pass stops before the LM head, and `logits` holds that one's input.
+            watcher: is called with each layer's `Attention`.
+            skip: pairs of a layer's index and "attention" or "mlp", which are left out. For drafting.
+            isolate: keeps a NaN in its own node, where it could otherwise spoil the whole tree. It is slower.
+        """
+        self.runner = runner = admit(self.runner)
+        if (runner.architecture.layers, runner.device) != (self.architecture.layers, self.device):
+            raise RuntimeError("the model's attention layers or its device have changed: start a new Session")
+        plan = trees if isinstance(trees, Plan) else self.plan(trees)
+        if watcher:
+            plan = dataclasses.replace(plan, watcher=watcher)
+        if hidden and not head:
+            raise ValueError("hidden needs the whole model to run, so it cannot go with head=False")
+        layers = [whole_number("each hidden layer", layer, -runner.depth - 1, runner.depth) for layer in hidden]
+        kept = None if rows is None else torch.as_tensor(rows, dtype=torch.int64, device=self.device)
+        self._scored = None
+        scored = Pass(runner, plan, skip, isolate).run(kept, layers, head)
+        self._scored = None if skip else plan
+        return scored
+
+    def commit(self, scored: Scored, path: Tensor | Sequence[Sequence[int]], lengths: Any = None) -> None:
+        """Appends a path of each tree that was just scored to its sequence.
+
+        `path` and `lengths` are `verify`'s; or without `lengths`, `path` has a list of nodes for each tree.
+        """
+        plan, paths = scored.plan, [*as_list("path", "lists of nodes", path)]
+        if plan is not self._scored:
+            raise RuntimeError("only the session's latest forward can be committed, once, and before any other change")
+        if lengths is not None:
+            paths = [
+                nodes[:length] for nodes, length in zip(paths, as_list("lengths", "numbers", lengths), strict=True)
+            ]
+        if len(paths) != len(plan.sequences):
+            raise ValueError(f"path must have a row for each of the {len(plan.sequences)} trees, got {len(paths)}")
+        tokens, parents, kept = plan.tokens.tolist(), plan.parents.tolist(), {}
+        for sequence, (first, end), nodes in zip(plan.sequences, itertools.pairwise(plan.bounds), paths, strict=True):
+            nodes = [whole_number("each node of a path", node, 0, end - first - 1) for node in nodes]
+            if [parents[first + node] for node in nodes] != [-1, *nodes][: len(nodes)]:
+                raise ValueError(f"the path of {sequence!r} must lead from a root to a child at each step, got {nodes}")
+            kept[sequence] = [tokens[first + node] for node in nodes]
+        width = max(1, *map(len, paths))
+        padded = self.tensor([[*nodes, *[-1] * (width - len(nodes))] for nodes in paths])
+        plan.keep(padded, self.tensor([*map(len, paths)]))
+        self.record(kept)
+
+    def record(self, kept: Mapping[Any, Sequence[int]]) -> None:
+        """The host's half of a commit, whose other half is `Plan.keep`. A CUDA graph can hold only that one."""
+        self._scored = None
+        for sequence, tokens in kept.items():
+            self.tokens.setdefault(sequence, []).extend(tokens)
+
+    def rollback(self, sequence: Hashable, length: int) -> None:
+        """Keeps at most the sequence's first `length` tokens. A recurrent state cannot go back, so it keeps none."""
+        tokens, self._scored = self.tokens.setdefault(sequence, []), None
+        if whole_number("length", length, 0, 2**63) < len(tokens):
+            del tokens[0 if self.architecture.is_recurrent else length :]
+
+    def fork(self, sequence: Hashable, into: Hashable) -> None:
+        """Makes `into` a copy of the sequence. The two share their pages, so this costs only a recurrent state."""
+        if sequence not in self.tokens or into == sequence:
+            raise ValueError(f"fork needs a sequence of this session and another name, got {sequence!r} and {into!r}")
+        self.cache.fork(sequence, into, len(self.tokens[sequence]))
+        self.tokens[into], self.images[into], self._scored = (
+            self.tokens[sequence].copy(),
+            self.images.get(sequence),
+            None,
+        )
+
+    def release(self, sequence: Hashable) -> None:
+        """Frees the sequence's pages and state for others."""
+        self.cache.release(sequence)
+        self.tokens.pop(sequence, None)
+        self.images.pop(sequence, None)
+        self._scored = None
+
+    def tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self.device)
+
+    def _check_length(self, sequence: Hashable, length: int) -> None:
+        if self.strict and length > self.runner.positions:
+            raise ValueError(f"the sequence {sequence!r} would pass the model's {self.runner.positions} positions")
+
+    def _two_way(self, images: Images | None) -> set[int]:
+        """The places of the image tokens that also attend to the later ones of their image."""
+        return set(images.places.tolist()) if images and IMAGE_TYPES[self.runner.inner.config.model_type] else set()
+
+    def _chunks(self, texts: dict[Any, list[int]], images: dict[Any, Any]) -> Iterator[list[Span]]:
+        spans: list[Span] = []
+        room = most = PREFILL_ROWS[self.device.type]
+        for sequence, text in texts.items():
+            start, two_way = len(self.tokens[sequence]), self._two_way(images.get(sequence))
+            while start < len(text):
+                end = min(start + (room // 2 if two_way else room) or 1, len(text))
+                end = max(end, start + 1)
+                while {end - 1, end} <= two_way:  # an image is read in one pass
+                    end += 1
+                spans.append((sequence, start, end))
+                room, start = room - (end - start), end
+                if room <= 0 or end < len(text):
+                    yield spans
+                    spans, room = [], most
+        if spans:
+            yield spans
+
+    def _plan_prefill(self, spans: list[Span], texts: dict[Any, list[int]], images: dict[Any, Any]) -> Plan:
+        plan = self.plan({sequence: Draft(texts[sequence][start:end]) for sequence, start, end in spans})
+        more: dict[str, Any] = {}
+        if self.runner.switching:
+            more["text_lengths"] = self.tensor([len(texts[each]) for each, *span in spans for _ in range(*span)])
+        if seen := [
+            images[each].within(*span, row)
+            for (each, *span), row in zip(spans, plan.bounds, strict=False)
+            if images.get(each)
+        ]:
+            more["images"] = Images(*map(torch.cat, zip(*seen, strict=True)))
+        if two_way := self._two_way(more.get("images")):
+            ahead = [0] * plan.bounds[-1]
+            for row in sorted(two_way, reverse=True):
+                ahead[row] = ahead[row + 1] + 1 if row + 1 in two_way and row + 1 not in plan.bounds else 0
+            more["ahead"] = self.tensor(ahead)
+            causal, _ = tree_mask(plan.parents, plan.cu_nodes, max(end - start for _, start, end in spans))
+            more["mask"] = causal[torch.arange(len(ahead), device=self.device) + more["ahead"]]
+        return dataclasses.replace(plan, **more)
+
+
+def shared_length(one: list[int], other: list[int]) -> int:
+    """How many tokens two texts start with alike. They usually part near their ends."""
+    length, step = min(len(one), len(other)), 1
+    while one[:length] != other[:length]:
+        length, step = max(length - step, 0), 2 * step
+    while length < min(len(one), len(other)) and one[length] == other[length]:
+        length += 1
+    return length
+
+
+def _check_mapping(name: str, what: str, value: Any) -> None:
+    if not isinstance(value, Mapping) or not value:
+        raise TypeError(f"{name} must be a dict from one or more sequences' names to {what}, got {value!r:.80}")
