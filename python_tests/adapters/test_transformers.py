@@ -396,18 +396,18 @@ def test_it_pickles_as_a_function_does():
 
 
 def test_a_call_keeps_nothing_and_leaves_the_model_as_it_was(monkeypatch):
-    model, made, run = tiny(), [], specops.Decoder._prefill
+    model, made, sync = tiny(), [], specops.Session.sync
 
-    def watched(decoder, requests, cache, controls):
-        made.extend(map(weakref.ref, (decoder, decoder._runner.model, decoder._drafter, cache)))
-        return run(decoder, requests, cache, controls)
+    def watched(session, *arguments, **options):
+        made.extend(map(weakref.ref, (session, session.runner, session.cache)))
+        return sync(session, *arguments, **options)
 
-    monkeypatch.setattr(specops.Decoder, "_prefill", watched)
+    monkeypatch.setattr(specops.Session, "sync", watched)
     before = repr(model), set(vars(model)), model.config.to_json_string(), model.generation_config.to_json_string()
     gc.disable()  # a cache on a GPU must not wait for the collector
     try:
         ours(model, max_time=-1.0)
-        assert [each() for each in made] == [None] * 4
+        assert [each() for each in made] == [None] * 3
     finally:
         gc.enable()
     after = repr(model), set(vars(model)), model.config.to_json_string(), model.generation_config.to_json_string()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import specops
+from specops.drafters.base import Wrapper
 
 transformers = pytest.importorskip("transformers")
 
@@ -18,6 +19,7 @@ OPTIONS = {
     "mistral": dict(**GROUPED, sliding_window=7),
     "qwen2": dict(**GROUPED, use_sliding_window=True, sliding_window=9, max_window_layers=1),
     "qwen3": GROUPED,
+    "smollm3": dict(**GROUPED, no_rope_layer_interval=2),
     "gemma": GROUPED,
     "gemma2": dict(**GROUPED, sliding_window=5, attn_logit_softcapping=2.0, query_pre_attn_scalar=9),
     "gpt2": dict(scale_attn_by_inverse_layer_idx=True, n_positions=200),
@@ -118,16 +120,12 @@ class Oracle(specops.Drafter):
         return specops.Draft(tokens, parents)
 
 
-class Recorder(specops.Drafter):
+class Recorder(Wrapper):
     """Keeps each text that another drafter was given, with its draft."""
 
     def __init__(self, drafter):
-        self.drafter, self.drafts = drafter, []
-        self.start, self.observe_hidden, self.observed_layers = (
-            drafter.start,
-            drafter.observe_hidden,
-            drafter.observed_layers,
-        )
+        super().__init__(drafter)
+        self.drafts = []
 
     def propose(self, requests):
         drafts = self.drafter.propose(requests)

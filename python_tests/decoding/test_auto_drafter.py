@@ -16,7 +16,7 @@ def grower_of(*sequences, grower=None):
     grower = grower or _host.TreeGrower()
     grower.start()
     for tokens in sequences:
-        grower.add_sequence(tokens, len(tokens), 0.0, 0)
+        grower.add_sequence(tokens, len(tokens), 0.0, 0, _host.SHARED)
     return grower
 
 

@@ -14,7 +14,9 @@ from python_tests.decoding.watching import BATCH, bigram, chain, children, pair,
 from python_tests.ops.test_torch import DEVICES
 from specops import Draft, ModelDrafter, controllers
 from specops.controllers import Controller, Limits
-from specops.decoding import runner
+from specops.drafters.levels import LevelReader
+from specops.drafters.named import make_drafter
+from specops.runtime import session
 from specops.testing import audit
 from specops.testing.tokens import DRAFT, TARGET
 
@@ -74,7 +76,7 @@ AUDITED = {
 
 @pytest.mark.parametrize("case", AUDITED)
 def test_sampling_passes_the_audit(case, monkeypatch):
-    monkeypatch.setattr(runner, "PREFILL_ROWS", {"cpu": 8192})
+    monkeypatch.setattr(session, "PREFILL_ROWS", {"cpu": 8192})
     (shape, make), seen = AUDITED[case], []
     steering = [*make(), Controller(observe=lambda outcome: seen.extend(outcome.drafts))]
     decoder = specops.Decoder(bigram(TARGET), ModelDrafter(bigram(DRAFT), **shape), controller=steering)
@@ -91,13 +93,13 @@ def test_sampling_passes_the_audit(case, monkeypatch):
 @pytest.mark.parametrize("shape", [*SHAPES, "auto"], ids=str)
 @pytest.mark.parametrize("limits", [Limits(1), Limits([2, 0, 1]), Limits(nodes=3), Limits(budget=2), Limits(budget=0)])
 def test_drafters_keep_to_the_limits_and_reach_them(shape, limits, monkeypatch):
-    monkeypatch.setattr("specops.decoding.tree_size.TreeSizer.choose", lambda self, roots, chances: len(chances))
-    monkeypatch.setattr("specops.decoding.tree_size.TreeSizer.most_rows", lambda self, roots: 64)
+    monkeypatch.setattr("specops.drafters.tree_size.TreeSizer.choose", lambda self, roots, chances: len(chances))
+    monkeypatch.setattr("specops.drafters.tree_size.TreeSizer.most_rows", lambda self, roots: 64)
     model, small = pair()
-    drafter = specops.decoding.decoder._make_drafter(shape if shape == "auto" else ModelDrafter(small, **shape))
+    drafter = make_drafter(shape if shape == "auto" else ModelDrafter(small, **shape))
     if shape == "auto":  # so that it has guesses
-        specops.Decoder(model, drafter).generate(BATCH, 9)
-    (step,) = watch(model, drafter, Controller(lambda step: limits), steps=1)
+        specops.Decoder(model, drafter, share=True).generate(BATCH, 9)
+    (step,) = watch(model, drafter, Controller(lambda step: limits), steps=1, share=True)
     sizes = [len(draft.tokens) for _, draft in step]
     depths = [max(map(len, paths_of(draft))) if draft.tokens else 0 for _, draft in step]
     assert max(sizes) < limits.nodes and sum(sizes) <= limits.budget
@@ -108,9 +110,9 @@ def test_drafters_keep_to_the_limits_and_reach_them(shape, limits, monkeypatch):
 def test_a_draft_model_does_not_read_a_request_that_may_not_draft_and_catches_up_later():
     (model, small), turns = pair(), iter([[2, 0, 2], [0, 0, 2], [2, 2, 0], 0])
     drafter = chain(small, 2)
-    with mock.patch.object(drafter._reader, "roots", wraps=drafter._reader.roots) as roots:
+    with mock.patch.object(LevelReader, "roots", autospec=True, side_effect=LevelReader.roots) as roots:
         *_, last = watch(model, drafter, Controller(lambda step: Limits(next(turns))))
-    assert [list(call.args[0]) for call in roots.call_args_list] == [[0, 2], [2], [0, 1]]
+    assert [list(call.args[1]) for call in roots.call_args_list] == [[0, 2], [2], [0, 1]]
     for text, draft in last[:2]:
         assert draft.tokens[1] == read(small, text + draft.tokens[:1])[0].argmax()
 

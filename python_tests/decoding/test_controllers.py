@@ -17,6 +17,7 @@ from python_tests.decoding.watching import BATCH, bigram, chain, children, pair,
 from specops import controllers
 from specops.controllers import Controller, Limits, Outcome, Step
 from specops.controllers._budgets import PassTime
+from specops.drafters.levels import LevelReader
 from specops.runtime.request import Request
 from specops.runtime.sampling import SamplingParams
 
@@ -112,7 +113,7 @@ def likeliest_paths(children_of, count, decay):
 def test_specexec_finds_the_likeliest_nodes_and_then_stops(kind):
     model, small = pair(kind)
     drafter = specops.ModelDrafter(small, nodes=13, depth=12, width=3, best_first=True)
-    with mock.patch.object(drafter._reader, "level", wraps=drafter._reader.level) as level:
+    with mock.patch.object(LevelReader, "level", autospec=True, side_effect=LevelReader.level) as level:
         found = drafts(model, drafter, controllers.specexec(0.8), steps=1)
     assert level.call_count <= 2 * 7  # of 11 in each of two steps
     for text, draft in found:
@@ -192,18 +193,15 @@ def test_smartspec_takes_the_length_of_the_highest_goodput(batch):
 def test_smartspec_turns_speculation_off_under_load_and_on_again(monkeypatch):
     (model, small), clock, steps = pair(), [0.0], []
 
-    def timed(runner, per_pass, per_row):
-        def run(step, tokens, *rest, run=runner.run):
-            clock[0] += per_pass + per_row * len(tokens)
-            return run(step, tokens, *rest)
-
-        monkeypatch.setattr(runner, "run", run)
+    def timed(session, plan, forward=specops.Session.forward, **options):
+        per_pass, per_row = (10, 1) if session.model is model else (0.5, 0.3)
+        clock[0] += per_pass + per_row * len(plan.tokens)
+        return forward(session, plan, **options)
 
     drafter, watcher = chain(small), Controller(observe=lambda outcome: steps.append(outcome.drafts))
     decoder = specops.Decoder(model, drafter, controller=[controllers.smartspec(probe_every=8), watcher])
-    monkeypatch.setattr("specops.decoding.controlled.perf_counter", lambda: clock[0])
-    timed(decoder._runner, 10, 1)
-    timed(drafter._reader.body, 0.5, 0.3)
+    monkeypatch.setattr("specops.drafters.controlled.perf_counter", lambda: clock[0])
+    monkeypatch.setattr(specops.Session, "forward", timed)
 
     def drafting(requests, count):
         steps.clear()
@@ -212,7 +210,7 @@ def test_smartspec_turns_speculation_off_under_load_and_on_again(monkeypatch):
 
     assert set(drafting(48, 20)[4:]) == {0, 1}  # the probes take one request
     assert statistics.mean(drafting(1, 60)) > 0.6
-    assert set(drafting(48, 12)) == {0, 1} and drafter._reader.cached.keys() == {0}
+    assert set(drafting(48, 12)) == {0, 1}
 
 
 ARMS = [Limits(depth) for depth in (1, 2, 4)]
@@ -287,14 +285,16 @@ def test_specmemo_takes_the_largest_trees_that_fit(kind):
     model, small = pair(kind)
     drafter = specops.ModelDrafter(small, nodes=20, depth=3, width=4)
     watch(model, drafter, steps=1)
-    per_token = 2 * sum(cache[0, 0].nbytes for cache in drafter._reader.cache.tensors())  # the two are of one size
+    per_token = 2 * sum(
+        cache[0, 0].nbytes for cache in drafter._reader.session.cache.tensors()
+    )  # the two are of one size
     taken = 2 * sum(each.nbytes for each in model.parameters()) + per_token * sum(len(each) + 1 for each in BATCH)
     per_place = len(BATCH) * (per_token + 4 * model.config.vocab_size)
     for memory, nodes in ((taken + 7 * per_place, 7), (taken + 7 * per_place - 1, 6), (taken + per_place, 1)):
         decoder = specops.Decoder(model, drafter, controller=controllers.specmemo(memory, model, small))
-        with mock.patch.object(decoder._runner, "run", wraps=decoder._runner.run) as run:
+        with mock.patch.object(specops.Session, "forward", autospec=True, side_effect=specops.Session.forward) as run:
             list(itertools.islice(decoder.stream(BATCH, 24), 2 * len(BATCH)))
-        assert len(run.call_args.args[1]) == nodes * len(BATCH)
+        assert len(run.call_args.args[1].tokens) == nodes * len(BATCH)
     with pytest.raises(MemoryError, match=f"needs {memory:,} without drafts"):
         watch(model, drafter, controllers.specmemo(memory - 1, model, small))
 

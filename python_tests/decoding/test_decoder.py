@@ -4,11 +4,6 @@ import torch
 import specops
 from python_tests.decoding.models import OPTIONS, VOCABULARY, Oracle, greedy, prompts, tiny, tokens_of
 from python_tests.ops.test_torch import DEVICES
-from specops.decoding import twin
-
-
-def test_every_supported_model_type_is_tested():
-    assert set(OPTIONS) == set(twin.MODEL_TYPES)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -62,7 +57,7 @@ def test_a_seed_gives_one_text_whatever_the_drafter_and_the_batch():
     assert expected[0] != expected[1]
     for drafter in ("auto", Oracle(expected), tiny(seed=1)):
         assert tokens_of(specops.Decoder(model, drafter).generate(batch, 30, seed=[1, -2, -1], **SAMPLING)) == expected
-    assert tokens_of(specops.Decoder(model).generate(batch[:2], 30, seed=-2, **SAMPLING)) == [expected[1]] * 2
+    assert tokens_of(specops.Decoder(model).generate(batch[:2], 30, seed=[-2] * 2, **SAMPLING)) == [expected[1]] * 2
 
 
 def test_requests_end_on_their_own_stop_tokens():
@@ -108,12 +103,6 @@ def test_gpt2_decodes_to_its_last_position_under_deeper_trees():
         specops.Decoder(model).generate(batch, 8)
 
 
-def test_a_rotary_embedding_that_changes_with_length_is_not_taken_past_it():
-    model = tiny(max_position_embeddings=16, rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4))
-    with pytest.raises(ValueError, match="the model's 16 positions"):
-        specops.Decoder(model).generate(prompts(10), 8)
-
-
 def test_nan_logits_are_an_error():
     model = tiny()
     model.get_input_embeddings().weight.data[7] = torch.nan
@@ -124,7 +113,7 @@ def test_nan_logits_are_an_error():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: tiny("bloom"), "BloomForCausalLM is not supported: its model type is 'bloom'"),
+        (lambda: tiny("bloom"), "BloomForCausalLM is not supported: it mixes tokens by code of its own"),
         (lambda: tiny().model, "LlamaModel is not a causal language model"),
         (lambda: tiny("gpt2", add_cross_attention=True), "add_cross_att"),
         (lambda: tiny().double(), "got torch.float64"),
@@ -148,7 +137,7 @@ def test_an_unsupported_model_is_refused_by_name(make, message):
         (dict(max_new_tokens=2.5), "max_new_tokens must be a whole number"),
         (dict(temperature=-1), "temperature must be"),
         (dict(temperature=float("nan")), "temperature must be"),
-        (dict(top_p=90), "top_p must be a number, from 0 to 1, got 90"),
+        (dict(top_p=90), "top_p must be a finite number, 0 or more, up to 1, got 90"),
         (dict(top_k=0.5), "top_k must be a whole number"),
         (dict(seed=[1, 2]), "one for each of the 1 prompts, got 2"),
         (dict(stop_tokens=["."]), r"stop_tokens\[0\] must be a whole number"),
@@ -187,8 +176,8 @@ def test_a_batch_may_mix_drawn_and_fixed_drafts():
             return [specops.Draft([3], None, (None, *certain)[request.index]) for request in requests]
 
     model, batch, options = tiny(vocab_size=5), [[1]] * 3, dict(temperature=2.0)
-    plain, *drawn = specops.Decoder(model, Mixed()).generate(batch, 40, **options)
-    assert plain.tokens == specops.Decoder(model, None).generate([[1]], 40, **options)[0].tokens
+    plain, *drawn = specops.Decoder(model, Mixed()).generate(batch, 40, seed=[0] * 3, **options)
+    assert plain.tokens == specops.Decoder(model, None).generate([[1]], 40, seed=0, **options)[0].tokens
     assert drawn[0] == drawn[1] and drawn[0].tokens != plain.tokens and drawn[0].steps < 39
 
 

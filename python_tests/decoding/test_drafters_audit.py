@@ -59,7 +59,7 @@ def report_on(decoder):
 
 @pytest.fixture(autouse=True)
 def whole_prefills(small_pages_and_chunks, monkeypatch):
-    monkeypatch.setattr("specops.decoding.runner.PREFILL_ROWS", {"cpu": 1 << 15})
+    monkeypatch.setattr("specops.runtime.session.PREFILL_ROWS", {"cpu": 1 << 15})
 
 
 @pytest.mark.parametrize("name", WAYS)

@@ -1,54 +1,49 @@
 import pytest
 import torch
 
+import specops
 from python_tests.decoding.models import prompts, tiny
 from specops._library import ops
-from specops.decoding import fused
-from specops.runtime.runner import Runner
+from specops.runtime.architecture import FUSED_TYPES
 
 pytestmark = [pytest.mark.family("linear"), pytest.mark.native]
 
 ODD_SIZES = dict(hidden_size=44, intermediate_size=53, head_dim=22)  # no multiple of any vector
 
 
-def check(model, is_fused, length=19):
-    runner, (prompt,) = Runner(model), prompts(length)
-    assert bool(runner.fused) == is_fused
-    runner.observed_layers = [0, 1, -1]
+def check(model, fused_layers, length=19):
+    session, (prompt,) = specops.Session(model), prompts(length)
+    assert len(session.architecture.fused) == fused_layers
     with torch.inference_mode():
-        logits, states = runner.read(PagedCache(runner.device, [length]), {0: (0, prompt)})
+        logits, states, _ = session.sync({0: prompt}, hidden=[0, 1, -1])
         expected = model.float()(torch.tensor([prompt]), output_hidden_states=True)
     torch.testing.assert_close(logits, expected.logits[0, -1:], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(states, torch.cat(expected.hidden_states).transpose(0, 1), atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", fused.MODEL_TYPES)
+@pytest.mark.parametrize("model_type", FUSED_TYPES)
 def test_fused_layers_give_the_states_of_transformers(backend, model_type):
-    check(tiny(model_type, **ODD_SIZES).bfloat16(), is_fused=True)
+    check(tiny(model_type, **ODD_SIZES).bfloat16(), fused_layers=2)
 
 
 def test_a_prefill_that_takes_threads(backend, monkeypatch):
-    monkeypatch.setattr("specops.decoding.runner.PREFILL_ROWS", {"cpu": 512})
-    check(tiny("qwen3", hidden_size=256, intermediate_size=300, head_dim=64, initializer_range=0.05), True, length=150)
-
-
-def test_llama_has_no_window_whatever_its_config_says():
-    check(tiny(sliding_window=3), is_fused=True)
+    monkeypatch.setattr("specops.runtime.session.PREFILL_ROWS", {"cpu": 512})
+    check(tiny("qwen3", hidden_size=256, intermediate_size=300, head_dim=64, initializer_range=0.05), 2, length=150)
 
 
 @pytest.mark.parametrize("options", [dict(attention_bias=True), dict(mlp_bias=True), dict(hidden_act="gelu")], ids=str)
 def test_a_model_with_more_to_it_keeps_its_own_forward(options):
-    check(tiny(**options), is_fused=False)
+    check(tiny(**options), fused_layers=0)
 
 
 def test_hooks_and_swapped_modules_still_run():
     model = tiny()
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
-    check(model, is_fused=False)
+    check(model, fused_layers=1)
     for name in ("mlp", "mlp.act_fn", "input_layernorm"):
         model = tiny()
         model.model.layers[1].set_submodule(name, torch.nn.Tanh())
-        check(model, is_fused=False)
+        check(model, fused_layers=1)
 
 
 def test_wrong_arguments_are_refused():

@@ -19,7 +19,7 @@ from python_tests.decoding.models import (
     transformers,
 )
 from python_tests.ops.test_torch import DEVICES
-from specops.decoding import translation
+from specops.drafters import translation
 from specops.runtime.request import Request
 from specops.runtime.sampling import SamplingParams
 

@@ -78,13 +78,13 @@ def test_a_hybrid_that_drafts_for_itself_is_always_accepted():
 
 def test_a_draft_model_starts_again_when_its_text_goes_back():
     model, (text,) = tiny("qwen3_next"), prompts(12)
-    reader = LevelReader(model)
-    reader.start([20])
+    reader = LevelReader(specops.Session(model))
     for length in (12, 7, 7, 9):
         expected = model.model(torch.tensor([text[:length]])).last_hidden_state[:, -1]
         torch.testing.assert_close(reader.roots({0: text[:length]}, 1, 1), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_convolution_without_silu_is_refused():
-    with pytest.raises(ValueError, match="hidden_act='gelu': its convolution must use SiLU"):
-        specops.Decoder(tiny("mamba", hidden_act="gelu"))
+def test_a_convolution_may_have_another_activation():
+    model, (prompt,) = tiny("mamba", hidden_act="gelu"), prompts(9)
+    expected = greedy(model, prompt, 12)
+    assert tokens_of(specops.Decoder(model, Oracle([expected])).generate([prompt], 12)) == [expected]

@@ -25,7 +25,9 @@ def test_requests_that_end_apart_give_the_tokens_of_transformers(model_type, dev
     stop = whole[0][4]
     expected = [tokens[: tokens.index(stop) + 1] if stop in tokens else tokens for tokens in whole]
     assert tokens_of(specops.Decoder(model, "recycle").generate(batch, 30, stop_tokens=[stop])) == expected
-    plain, recycled = (specops.Decoder(model, name).generate(batch, 9, temperature=0.7) for name in (None, "recycle"))
+    plain, recycled = (
+        specops.Decoder(model, name).generate(batch, 9, temperature=0.7, seed=1) for name in (None, "recycle")
+    )
     assert tokens_of(recycled) == tokens_of(plain)
 
 

@@ -97,14 +97,14 @@ def windows_of(model):
     return [getattr(config, "sliding_window", None) or 0 if kind == "sliding_attention" else 0 for kind in kinds]
 
 
-def steps_of(model, drafter, count=9, controller=None, **options):
+def steps_of(model, drafter, count=9, controller=None, share=False, **options):
     """Each step's (owner, text, draft)s. The text must be plain decoding's, and drafting must leave the cache alone."""
     steps, propose = [], drafter.propose
 
     def committed(requests):
-        cache = drafter._cache
+        cache = drafter._session.cache
         return [
-            torch.stack([each[cache.owned[request.index]] for each in cache.tensors()]).flatten(1, 2)[
+            torch.stack([each[cache.pages[request.index]] for each in cache.tensors()]).flatten(1, 2)[
                 :, : len(request.tokens) - 1
             ]
             for request in requests
@@ -117,7 +117,7 @@ def steps_of(model, drafter, count=9, controller=None, **options):
         return drafts
 
     drafter.propose = record
-    results = specops.Decoder(model, drafter, controller=controller).generate(BATCH, count, **options)
+    results = specops.Decoder(model, drafter, controller=controller, share=share).generate(BATCH, count, **options)
     assert tokens_of(results) == plain(model, count, **options)
     del drafter.propose
     return steps
@@ -275,10 +275,14 @@ def test_a_set_is_scored_by_the_log_probability_of_the_last_tokens(kind):
     model, scores = target(kind, layers=4), []
     drafter = drafters.searched_layers(model, 0.5, trials=3)
     fit = drafter._fit
-    drafter._fit = lambda request: (
-        scores.append((request.tokens.copy(), drafter.skipped, fit(request))) or scores[-1][2]
-    )
-    steps_of(model, drafter, 36)
+
+    def scored(request, skip):
+        halves = {name: sorted(layer for layer, half in skip if half == name) for name in ("attention", "mlp")}
+        scores.append((request.tokens.copy(), halves, fit(request, skip)))
+        return scores[-1][2]
+
+    drafter._fit = scored
+    steps_of(model, drafter, 36, share=True)
     assert len(scores) == 1 + 3
     for text, skipped, score in scores:
         logprobs = continued(model, weakened(model, **skipped), text[:-33], text[-33:-1]).log_softmax(1)
@@ -291,7 +295,7 @@ def test_the_search_finds_useless_halves_and_keeps_them_for_the_next_batch():
     model = weakened(target(layers=7), **useless)
     drafter = drafters.searched_layers(model, 0.4, confidence=0, tree=range(-1, 3))
     assert drafter.skipped != useless
-    decoder = specops.Decoder(model, drafter)
+    decoder = specops.Decoder(model, drafter, share=True)
     decoder.generate(BATCH[:1], 200)
     assert drafter.skipped == useless
     assert decoder.generate(BATCH[1:], 21)[0].steps == 5
@@ -314,7 +318,7 @@ def test_the_dynamic_exit_follows_its_formula(monkeypatch):
     model, exits = shallow(0.6), range(1, 5)
     parts, tallies = {e: truncated(model, e) for e in exits}, {e: torch.zeros(2, 2) for e in exits}
     seen, chosen = [max(len(prompt) - 2, 0) for prompt in BATCH], set()
-    for step in steps_of(model, drafters.dynamic_exit(model, tree=range(-1, 3)), 32)[:6]:
+    for step in steps_of(model, drafters.dynamic_exit(model, tree=range(-1, 3)), 32, share=True)[:6]:
         for e in exits:
             tallies[e] *= 0.25
         for owner, text, _ in step:
@@ -342,7 +346,7 @@ def test_the_dynamic_exit_finds_where_the_useless_layers_begin_or_drafts_nothing
     model = weakened(target(layers=7), range(3, 7), range(3, 7))
     drafter = drafters.dynamic_exit(model)
     assert [result.steps for result in specops.Decoder(model, drafter).generate(BATCH, 39)] == [2, 2, 2]
-    assert drafter._halves.skipped == set(range(6, 14))
+    assert drafter._skip == {(layer, half) for layer in range(3, 7) for half in ("attention", "mlp")}
     model = target(layers=7)
     assert not any(draft.tokens for step in steps_of(model, drafters.dynamic_exit(model, [5])) for *_, draft in step)
 
@@ -362,7 +366,11 @@ def test_a_tree_can_be_planned_for_them(name):
         (lambda m: drafters.skip_layers(m, tokenizers=None), TypeError, "takes no tokenizers"),
         (lambda m: drafters.skip_layers("a name"), TypeError, "expected a transformers"),
         (lambda m: drafters.searched_layers(m, 0.2), ValueError, "would skip 0 of the 2 halves"),
-        (lambda m: drafters.searched_layers(m, 0.5, confidence=2), ValueError, "confidence must be a number from 0"),
+        (
+            lambda m: drafters.searched_layers(m, 0.5, confidence=2),
+            ValueError,
+            "confidence must be a finite number, 0 or more, up to 1",
+        ),
         (lambda m: drafters.searched_layers(m, 0.5, tree=TREE, drawn=True), ValueError, "would bias a drawn tree"),
         (lambda m: drafters.early_exit(m, 4), ValueError, "layers must be from 0 to 3"),
         (lambda m: drafters.dynamic_exit(m, [3]), ValueError, r"exits\[0\] must be from 1 to 2"),
@@ -371,7 +379,7 @@ def test_a_tree_can_be_planned_for_them(name):
         (lambda m: drafters.attended_keys(m, every=0), ValueError, "every must be from 1"),
         (lambda m: drafters.attended_keys(m, layer=3), ValueError, "layer must be from -3 to 2"),
         (lambda m: drafters.attended_keys(m, layer=None, assistant=m), ValueError, "do not pair up"),
-        (lambda m: drafters.recent_keys(tiny("bamba")), ValueError, "'bamba', has recurrent layers"),
+        (lambda m: drafters.recent_keys(tiny("bamba")), ValueError, "BambaForCausalLM: it has recurrent layers"),
     ],
 )
 def test_wrong_arguments_are_refused(make, error, message):
@@ -382,7 +390,7 @@ def test_wrong_arguments_are_refused(make, error, message):
 def test_a_drafter_never_writes_into_a_cache_that_is_not_its_texts():
     model = target()
     drafter = drafters.early_exit(model, 1)
-    with pytest.raises(RuntimeError, match="has not been lent"):
+    with pytest.raises(RuntimeError, match="has not been given the target's session"):
         drafter.start([Request(0, [1, 2], 1, 5, SamplingParams(), 0)])
     with pytest.raises(ValueError, match="another model"):
         specops.Decoder(copy.deepcopy(model), drafter).generate(BATCH, 4)

@@ -1,6 +1,7 @@
 import copy
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -70,9 +71,10 @@ def test_a_good_inner_drafter_saves_passes():
         (None, 1 + 3 * 4),
         (specops.ModelDrafter(model, tree=range(-1, 3)), 1 + 3),
     ):  # with the prompt's
-        drafter, calls = staged(model, inner), []
-        drafter.runner.run = lambda *given, run=drafter.runner.run, calls=calls: calls.append(1) or run(*given)
-        (result,) = specops.Decoder(model, drafter).generate(BATCH[:1], 16)
+        drafter = staged(model, inner)
+        with mock.patch.object(specops.Session, "forward", autospec=True, side_effect=specops.Session.forward) as run:
+            (result,) = specops.Decoder(model, drafter).generate(BATCH[:1], 16)
+        calls = [call for call in run.call_args_list if call.args[0] is drafter.session]
         assert (result.steps, len(calls)) == (3, passes)
 
 
@@ -107,7 +109,7 @@ def test_auto_forgets_the_tokens_that_are_taken_back():
     def trees(*texts, rewinds=()):
         grower = _host.TreeGrower()
         for text in texts:
-            grower.add_sequence(text, 1, 0, 0)
+            grower.add_sequence(text, 1, 0, 0, 0)
         for rewind in rewinds:
             grower.rewind(*rewind)
         return grower.grow([0, 1], [4, 4], 20), grower.keep(20)

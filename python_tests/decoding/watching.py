@@ -56,7 +56,7 @@ def plain(model, count, **options):
     return tokens_of(specops.Decoder(model, None).generate(BATCH, count, **options))
 
 
-def watch(model, drafter, *controllers, steps=3, count=24, **options):
+def watch(model, drafter, *controllers, steps=3, count=24, share=False, **options):
     """The (text, draft)s of the first steps, which have room for whole trees. The text must be plain decoding's."""
     seen = []
 
@@ -64,7 +64,10 @@ def watch(model, drafter, *controllers, steps=3, count=24, **options):
         rows = zip(outcome.step.requests, outcome.emitted, outcome.drafts, strict=True)
         seen.append([(request.tokens[: -len(run)], draft) for request, run, draft in rows])
 
-    decoder, texts = specops.Decoder(model, drafter, controller=[*controllers, Controller(observe=observe)]), {}
+    decoder, texts = (
+        specops.Decoder(model, drafter, controller=[*controllers, Controller(observe=observe)], share=share),
+        {},
+    )
     for index, run in decoder.stream(BATCH, count, **options):
         if len(seen) > steps:
             break

@@ -82,7 +82,6 @@ def test_it_drafts_what_the_trained_network_predicts_from_the_most_attended_imag
     network, (texts, images) = random_drafter(model, tmp_path, **config), split(batch)
     drafter = DreamDrafter(model, tmp_path, **shape)
     watched = DraftRecorder(drafter)
-    watched._borrow = drafter._borrow
     results = specops.Decoder(model, watched).generate(texts, 7, images=images)
     assert tokens_of(results) == [greedy_with(model, inputs, 7) for inputs in batch]
 

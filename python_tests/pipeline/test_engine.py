@@ -84,8 +84,8 @@ def test_a_fork_chooses_as_if_each_branch_were_the_text(model_type, sampling, mo
 def test_a_pass_reads_only_what_is_new():
     engine, (text,), rows = started(tiny(), {}), prompts(20), []
     engine.advance(text[:-1], [])
-    run = engine.runner.run
-    engine.runner.run = lambda step, tokens, *others: rows.append(len(tokens)) or run(step, tokens, *others)
+    run = engine.session.forward
+    engine.session.forward = lambda plan, **options: rows.append(len(plan.tokens)) or run(plan, **options)
     engine.fork(text, [Branch(15, [1]), Branch(17, [2])])
     engine.fork(text, [Branch(15, [1, 3]), Branch(17, [2, 4])])
     engine.advance(text, [5, 6, 7])

@@ -1,9 +1,14 @@
 """Admits a model by evidence: all that mixes its tokens reaches our ops, and a tree gets the logits of its paths."""
 
 import dataclasses
+import functools
+import inspect
+import itertools
 import logging
+import math
 import random
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,6 +29,7 @@ TOLERANCE = {"cpu": 3e-4, "cuda": 0.1}
 REMEMBERED = 4  # states of one model, such as with an adapter and without
 UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window"}  # the mask, and not this last one, tells the window
 HARMLESS = {"dropout", "position_ids", "use_cache", "logits_to_keep", "return_dict", "cache", "deterministic"}
+OWN_CODE = "it mixes tokens by code of its own, and not through transformers' attention interface"
 
 _admitted: weakref.WeakKeyDictionary[Any, list[tuple[Any, Architecture]]] = weakref.WeakKeyDictionary()
 
@@ -75,13 +81,12 @@ def _probe(model: Any) -> Architecture:
         is_right = matches(survey)
         survey.check_reached()
     except Exception as error:  # its code met something other than what it was written for
-        is_ours = isinstance(error, ValueError | AttributeError) and str(error).startswith("it")
-        raise unsupported(name, str(error) if is_ours else survey.explain(error)) from error
+        raise unsupported(name, survey.explain(error)) from error
     if not is_right:
         added = [key or "the model" for key, module in runner.modules.items() if not fused.is_stock(module)]
         suspects = f". It has hooks or code of other packages on {', '.join(added):.200}" * bool(added)
         raise unsupported(name, f"on a tree of tokens it does not give the logits of its own forward{suspects}")
-    found = Architecture(tuple(survey.layers), survey.scanned > 0, expected.shape[2])
+    found = Architecture(tuple(survey.found), survey.scanned > 0, expected.shape[2])
     layers = frozenset(key for key, module in runner.modules.items() if fused.can_fuse(module))
     quicker = dataclasses.replace(found, fused=layers)
     return (
@@ -119,26 +124,37 @@ class Survey(Pass):
     def __init__(self, runner: Runner, plan: Plan) -> None:
         super().__init__(runner, plan)
         self.names = {module: name for name, module in runner.modules.items()}
-        self.layers: list[AttentionLayer] = []
+        self.found: list[AttentionLayer] = []
         self.inputs: list[tuple[Tensor, Tensor]] = []  # each layer's keys and values
         self.masks: list[tuple[Tensor, dict[str, Any]]] = []
         self.is_waiting = False  # keys have gone to the cache, and attention is yet to come
+        self.cached_window = 0  # of those keys, in the model's own cache
+
+    @functools.cached_property
+    def windows(self) -> dict[int, int]:
+        """By layer, how many keys the model's own cache would keep, if that is fewer than it has positions."""
+        from transformers import DynamicCache
+
+        config = self.runner.inner.config
+        most = getattr(config.get_text_config(decoder=True), "max_position_embeddings", math.inf)
+        kept = (getattr(layer, "sliding_window", most) for layer in DynamicCache(config=config).layers)
+        return {index: window for index, window in enumerate(kept) if window < most}
 
     def check_reached(self) -> None:
-        if self.is_waiting or not (self.layers or self.scanned):
-            raise ValueError("it mixes tokens by code of its own, and not through transformers' attention interface")
+        if self.is_waiting or not (self.found or self.scanned):
+            raise ValueError(OWN_CODE)
 
     def explain(self, error: Exception) -> str:
-        try:
-            self.check_reached()
-        except ValueError as cause:
-            return str(cause)
+        if isinstance(error, ValueError | AttributeError) and str(error).startswith(("it ", "its ")):  # one of ours
+            return str(error)
+        if not any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in self.runner.sources):
+            return OWN_CODE
         return f"its forward fails on a tree of tokens ({_brief(error)})"
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.is_waiting:
-            self.check_reached()
-        self.is_waiting = True
+            raise ValueError(OWN_CODE)
+        self.is_waiting, self.cached_window = True, self.windows.get(layer_idx, 0)
         return keys, values
 
     def mask(self, **options: Any) -> Tensor:
@@ -148,7 +164,7 @@ class Survey(Pass):
     def attention(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, *rest: Any, **options: Any
     ) -> tuple[Tensor, None]:
-        self.is_waiting, number = False, len(self.layers)
+        self.is_waiting, number = False, len(self.found)
         given = {key for key, value in options.items() if value is not None and not key.startswith("output_")}
         if unknown := given - UNDERSTOOD - HARMLESS - {"is_causal"} | set(map(repr, rest)):
             raise ValueError(f"its attention takes {', '.join(sorted(unknown))}, which ours does not")
@@ -156,26 +172,34 @@ class Survey(Pass):
             raise ValueError("its attention is not causal attention from each token to the tokens before it")
         source = next((at for at, (keys, values) in enumerate(self.inputs) if keys is k and values is v), number)
         size = k[0, :, 0].numel() + (module not in self.runner.latent) * v[0, :, 0].numel()
-        self.layers.append(
+        self.found.append(
             AttentionLayer(self.names[module], number, source, *self._reach(attention_mask), size * (source == number))
         )
         self.inputs.append((k, v))
-        self.runner.layers[module].append(self.layers[-1])
+        self.runner.layers[module].append(self.found[-1])
+        self.cached_window = 0
         return super().attention(module, q, k, v, **options)
 
     def _reach(self, mask: Any) -> tuple[int, int]:
-        """The window and the chunk. The function behind a mask is asked about long texts, which the probe's are not."""
-        from transformers.masking_utils import causal_mask_function
+        """The window and the chunk. A short text would hide them, so they are read from the mask's function."""
+        functions = [options["mask_function"] for made, options in self.masks if made is mask]
+        terms = dict(_terms(functions[0])) if functions else {"causal_mask_function": 0} if mask is None else {}
+        reach = terms.pop("sliding_window_overlay", 0), terms.pop("chunked_overlay", 0)
+        if terms.keys() != {"causal_mask_function"} or all(reach):
+            raise ValueError("its attention mask is not causal, a sliding window or chunks")
+        if self.cached_window and not 0 < max(reach) <= self.cached_window:
+            raise ValueError("its cache follows sliding_window and its attention does not: set that to None")
+        return reach
 
-        options = next((options for made, options in self.masks if made is mask), {})
-        if mask is None or options.get("mask_function") is causal_mask_function:
-            return 0, 0
-        if size := options.get("local_size"):
-            edges = torch.tensor([0, 1, 2, 3, 2**8, 2**16], device=self.runner.device) * size
-            k = (edges[:, None] + torch.arange(-2, 3, device=edges.device)).flatten().clamp(min=0)
-            q, zero = k[:, None], k.new_zeros(())
-            sees = options["mask_function"](zero, zero, q, k)
-            for reach, near in (((size, 0), q - k < size), ((0, size), q // size == k // size)):
-                if torch.equal(sees, near & (k <= q)):
-                    return reach
-        raise ValueError("its attention mask is not causal, a sliding window or chunks")
+
+def _terms(function: Any) -> Iterator[tuple[str, int]]:
+    """The conditions that one of transformers' mask functions joins, each with its size."""
+    name, held = function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals
+    parts = held.get("mask_functions", ())
+    if name == "or_masks":  # without images, there are no blocks in which tokens see each other
+        blocks = (inspect.getclosurevars(part).nonlocals.get("block_sequence_ids") for part in parts)
+        parts = [part for part, ids in zip(parts, blocks, strict=True) if ids is None or ids.max() >= 0]
+    if name == "and_masks" or len(parts) == 1:
+        yield from itertools.chain(*map(_terms, parts))
+    else:
+        yield name, held.get("sliding_window") or held.get("chunk_size") or 0

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from specops._library import MAX_POSITIONS
 from specops.runtime import fused, rotary
 from specops.runtime.architecture import Architecture, AttentionLayer, position_limit, unwrapped
 from specops.runtime.float32 import experts, in_float32, natively
@@ -53,16 +54,19 @@ class Runner:
         self.switching = [module for module in self.modules.values() if rotary.switch_of(module)]
         self.classes = {type(module) for module in self.modules.values()}
         sources = {sys.modules.get(base.__module__) for kind in self.classes for base in kind.__mro__}
-        sources = {source for source in sources if source and source.__name__.startswith("transformers.models.")}
+        self.sources = sources = {
+            source for source in sources if source and source.__name__.startswith("transformers.models.")
+        }
 
         self.redirects = Redirects()
         for config in self.configs:
             self.redirects.add(config, "_attn_implementation", lambda *_: NAME)
             if self.device.type == "cpu":
                 self.redirects.add(config, "_experts_implementation", lambda *_: NAME)
-        for source, name in itertools.product(sources, SCANS):
-            if hasattr(source, name):
-                self.redirects.add(source, name, SCANS[name])
+        scans = [(source, name) for source in sources for name in SCANS if hasattr(source, name)]
+        self.has_scans = bool(scans)
+        for source, name in scans:
+            self.redirects.add(source, name, SCANS[name])
         for module in self.latent:
             self.redirects.add(module, "expand_kv", lambda _, __, latent, rope: (torch.cat([latent, rope], -1), latent))
         for module in self.switching:
@@ -121,7 +125,7 @@ class _ReachedHead(Exception):
 class Pass:
     """One forward pass. The model gets it as its cache, so a layer that keeps any other state fails loudly."""
 
-    is_compileable, is_sliding = False, ()
+    is_compileable, is_sliding, layers = False, (), ()
 
     def __init__(
         self, runner: Runner, plan: Any, skip: Collection[tuple[int, str]] = (), isolate: bool = False
@@ -146,6 +150,8 @@ class Pass:
         count = len(plan.tokens)  # a model that does not know `logits_to_keep` gives that many rows
         kept = rows if rows is not None and len(rows) < count else torch.arange(count, device=runner.device)
         options |= {"logits_to_keep": kept, "output_hidden_states": bool(hidden)}
+        if runner.positions < MAX_POSITIONS and not runner.has_scans:  # OPT and its kin would size one by the cache
+            options["attention_mask"] = torch.ones_like(plan.tokens[None])
         with torch.no_grad(), redirected(self, runner.modules.values()), in_float32(runner.device):
             if plan.images:
                 options["inputs_embeds"] = plan.images.put_in(
