@@ -1,12 +1,8 @@
 """Loads the op library, and reaches the few plain C functions in it."""
 
 import ctypes
-import importlib
 import os
-from collections.abc import Callable
-from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -28,28 +24,7 @@ ops = torch.ops.specops
 MAX_POSITIONS = 2**30  # as in csrc/common/batch_checks.cpp
 MAX_VOCABULARY = 2**22  # as in csrc/sampling/sampler.h
 
-
-_cuda_kernels = torch.library.Library("specops", "IMPL", "CUDA")
-TRITON_PLANNERS: dict[str, str] = {}  # by op: "module.function" in specops._triton
-# While specops.warm_up runs, it is told of each Triton call: the op, and its arguments by position and by name.
-triton_watcher: ContextVar[Callable[[str, Any, Any], None] | None] = ContextVar("triton_watcher", default=None)
-
-
-def use_triton(op: str, planner: str) -> None:
-    """Registers an op's GPU kernel: the shared checks, then a launcher that is imported on first use."""
-    forms = [name for name in (op, f"{op}_out") if hasattr(ops, name)]  # an op with no results has one
-    checks = [getattr(ops, f"_check_{name}").default for name in forms]
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        checks["out" in kwargs](*args, **kwargs)
-        results = importlib.import_module("specops._triton.launching").launch(planner, *args, **kwargs)
-        if watcher := triton_watcher.get():
-            watcher(op, args, kwargs)
-        return None if "out" in kwargs else results
-
-    TRITON_PLANNERS[op] = planner
-    for name in forms:
-        _cuda_kernels.impl(name, kernel)
+TRITON_PLANNERS: dict[str, str] = {}  # by op: "module.function" in specops._triton. The table of ops fills it
 
 
 def active_isa() -> str:

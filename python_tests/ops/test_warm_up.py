@@ -5,7 +5,7 @@ import torch
 
 import specops
 from python_tests.ops.test_gpu_compilation import needs_triton, uninterpreted
-from specops._library import triton_watcher
+from specops.ops._table import triton_watcher
 
 
 @needs_triton

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from specops._library import ops
@@ -69,13 +68,3 @@ def fuse(twin: Any) -> FusedBody | None:
     if kind in MODEL_TYPES and all(_is_stock(name, module, family) for name, module in twin.named_modules()):
         return FusedBody(twin.base_model)
     return None
-
-
-@torch.library.register_fake("specops::_before_attention")
-def _before_fake(x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor, eps: float, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape[0], weight.shape[0] // cos.shape[1], cos.shape[1]) for weight in rest[:3])
-
-
-@torch.library.register_fake("specops::_after_attention")
-def _after_fake(x: Tensor, *rest: Any) -> Tensor:
-    return torch.empty_like(x)

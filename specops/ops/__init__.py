@@ -1,3 +1,7 @@
-"""One module a family: the typed function, its documentation and its fake kernel."""
+"""One module a family of ops. Each enters its own in the table: see `_table.op_from_fake`."""
 
-from specops.ops import _buffers as _buffers  # registers the `_out` forms with the compiler
+# All at once, as the compiler's rules are made from the whole table.
+from specops.ops import (  # noqa: F401, I001
+    attention, candidates, conv, delta, kv_cache, layers, linear, lm_head, loss, mass, quantized, relaxed, sampling,
+    ssm, tree, verify,
+)  # fmt: skip

@@ -1,73 +1,66 @@
 """Lets a traced op write a view, such as the keys of a fused cache, at the right place.
 
 torch gives an op the tensor that a written view was taken from, and rebuilds the view from the storage offset that it
-traced. That offset goes stale when a graph is reused, and inductor miscounts it. So a twin of the op is traced, which
-writes the whole tensor, reads the view as any other argument, and finds where it lies only when it runs.
+traced. That offset goes stale when a graph is reused, and inductor miscounts it. So `_<op>_in_view` is traced, which
+writes the whole tensor, reads the view as any other argument, and finds where it lies only when it runs. Saved
+programs name these forms, so they are defined on import.
 """
 
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
+from inspect import Signature
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.auto_functionalize import get_base
-from torch._ops import OpOverload
-from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
-_twins = torch.library.Library("specops", "FRAGMENT")
+from specops._library import ops
+from specops.ops._arguments import refuse_meta_among_real
 
-
-def tracer_of_one_write(op: OpOverload, position: int) -> Callable[[Any, Any, Any, Any], Any]:
-    """Functionalizes a call whose only write is to the argument at `position`: a tensor, or a list of one."""
-    twin = _define_twin(op, position)
-
-    def trace(mode: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        view = _only(args[position])
-        base = view if get_base(view) is None else get_base(view)
-        if base is view and _starts_its_storage(view):
-            return mode.__torch_dispatch__(op, types, args, kwargs)
-        return mode.__torch_dispatch__(twin, types, (base, base, *args), kwargs)
-
-    return trace
+_SCHEMA_TYPES = {
+    Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]", Sequence[Tensor] | None: "Tensor[]?",
+    bool: "bool", int: "SymInt", float: "float", float | None: "float?", str: "str", None: "()",
+}  # fmt: skip
 
 
-def _define_twin(op: OpOverload, position: int) -> OpOverload:
-    """`twin(written, before, ...)`, where `written` is the tensor `before` itself, or a back end's copy of it."""
-    name = op._opname
-    parameters = re.sub(r"\(\w!\)", "", str(op._schema)).partition("(")[2]
-    _twins.define(f"_{name}_in_view(Tensor(a!) written, Tensor before, {parameters}")
-    twin: OpOverload = getattr(torch.ops.specops, f"_{name}_in_view").default
+def define_in_view(library: torch.library.Library, name: str, signature: Signature, target: str) -> str:
+    """`_<op>_in_view(written, before, ...)`, where `written` is the tensor `before` itself, or a back end's copy."""
+    op, form, position = getattr(ops, name).default, f"_{name}_in_view", list(signature.parameters).index(target)
 
     def run(written: Tensor, before: Tensor, *args: Any, **kwargs: Any) -> Any:
-        target = tree_map_only(Tensor, lambda view: _carried_over(name, view, before, written), args[position])
-        return op(*args[:position], target, *args[position + 1 :], **kwargs)
+        view = args[position]
+        if isinstance(view, list):
+            view = [_carried_over(name, each, before, written) for each in view]
+        else:
+            view = _carried_over(name, view, before, written)
+        return op(*args[:position], view, *args[position + 1 :], **kwargs)
 
-    def refuse_misplaced_copy(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        # Reached when inductor has decided whether to write in place.
-        written, before = args[:2]
-        if not (shares_storage(written, before) or _starts_its_storage(before)):
-            raise _misplaced(name, "would copy a tensor with a storage offset")
-        return mode.__torch_dispatch__(op, types, args, kwargs)
+    def fake(written: Tensor, before: Tensor, *args: Any, **kwargs: Any) -> Any:
+        refuse_meta_among_real(name, {"written": written, "before": before, target: args[position]})
+        return op(*args, **kwargs)
 
-    _twins.impl(twin, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(twin, lambda written, before, *args, **kwargs: op(*args, **kwargs))
-    torch.library.register_torch_dispatch(twin, ProxyTorchDispatchMode, refuse_misplaced_copy)
-    return twin
+    parameters = ["Tensor(a!) written", "Tensor before"]
+    for each in signature.parameters.values():
+        if each.kind == each.KEYWORD_ONLY and "*" not in parameters:
+            parameters.append("*")
+        default = "" if each.default is each.empty else f"={each.default!r}"
+        parameters.append(f"{_SCHEMA_TYPES[each.annotation]} {each.name}{default}")
+    library.define(f"{form}({', '.join(parameters)}) -> {_SCHEMA_TYPES[signature.return_annotation]}")
+    library.impl(form, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"specops::{form}", fake)
+    return form
 
 
 def _carried_over(name: str, view: Tensor, before: Tensor, written: Tensor) -> Tensor:
     """The view of `written` that `view` is of `before`."""
     if not shares_storage(view, before) or _layout(written) != _layout(before):
-        raise _misplaced(name, "changed the layout of a tensor")
+        raise misplaced(name, "changed the layout of a tensor")
     if written.data_ptr() == before.data_ptr():
         return view
     moved = (written.storage_offset() - before.storage_offset()) * written.itemsize // view.itemsize
     return view.new_empty(0).set_(written.untyped_storage(), view.storage_offset() + moved, view.shape, view.stride())
 
 
-def _misplaced(name: str, cause: str) -> ValueError:
+def misplaced(name: str, cause: str) -> ValueError:
     return ValueError(
         f"specops.{name}: the compiler {cause} that the op writes, and would misplace the write. "
         "Clone it, detach it, view it as another type or write it with torch's own ops only outside the graph"
@@ -78,13 +71,5 @@ def _layout(tensor: Tensor) -> list[tuple[int, int]]:
     return [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def _only(value: Any) -> Any:
-    return value[0] if isinstance(value, list | tuple) else value
-
-
-def _starts_its_storage(tensor: Tensor) -> bool:
-    return isinstance(tensor.storage_offset(), int) and tensor.storage_offset() == 0  # a symbol may be anything
-
-
 def shares_storage(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage()._cdata == other.untyped_storage()._cdata
+    return one.untyped_storage() is other.untyped_storage()

@@ -1,12 +1,12 @@
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from specops._library import ops, use_triton
+from specops.ops._results import floats
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake(triton="attention.plan")
 def tree_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -48,13 +48,10 @@ def tree_attention(
     Returns:
         `out`, `[T, Hq, Dv]` in `q`'s type, and `lse`, float32 `[T, Hq]`: the natural log of the denominator.
     """
-    return ops.tree_attention.default(
-        q, k_cache, v_cache, block_table, prefix_lens, cu_nodes, mask,
-        scale=scale, window=window, softcap=softcap, sinks=sinks, k_scale=k_scale, v_scale=v_scale, chain=chain,
-        keep_first=keep_first, windows=windows,
-    )  # fmt: skip
+    return q.new_empty((*q.shape[:2], v_cache.shape[3])), floats(q, *q.shape[:2])
 
 
+@op_from_fake()
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Joins attention over separate sets of keys into attention over all of them.
 
@@ -65,19 +62,4 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
     Returns:
         `out` and `lse`, as `tree_attention` gives them.
     """
-    return ops.merge_attention.default(outs, lses)
-
-
-@torch.library.register_fake("specops::merge_attention")
-def _merge_attention_fake(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
-
-
-@torch.library.register_fake("specops::tree_attention")
-def _tree_attention_fake(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any, **kwargs: Any
-) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:2], v_cache.shape[3])), q.new_empty(q.shape[:2], dtype=torch.float32)
-
-
-use_triton("tree_attention", "attention.plan")
+    return outs[0].new_empty(outs[0].shape), floats(lses[0], *lses[0].shape)

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from specops._library import ops
+from specops.ops._results import floats, int32s, int64s
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake()
 def tree_select(
     scores: Tensor, tokens: Tensor, parents: Tensor, max_nodes: int, *, batch_budget: int = 0
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -20,9 +22,11 @@ def tree_select(
         The packed `tokens`, `parents` and `cu_nodes`, and `source`: each row's index among its request's candidates.
         There are `B * max_nodes` rows, which are 0 from `cu_nodes[B]` on.
     """
-    return ops.tree_select.default(scores, tokens, parents, max_nodes, batch_budget=batch_budget)
+    requests, rows = scores.shape[0], scores.shape[0] * max_nodes
+    return int64s(scores, rows), int32s(scores, rows), int32s(scores, requests + 1), int32s(scores, rows)
 
 
+@op_from_fake()
 def tree_grow(
     scores: Tensor,
     tokens: Tensor,
@@ -46,9 +50,13 @@ def tree_grow(
         The first five arguments of the next call; then, for the `B * width` rows of the drafter's next pass,
         `level_tokens`, and `origins`: the row of this level that each one follows.
     """
-    return ops.tree_grow.default(scores, tokens, parents, read, mask, child_tokens, child_logprobs, width)
+    requests, slots, rows = scores.shape[0], read.shape[1] + width, scores.shape[0] * width
+    children = child_tokens.shape[0] // torch.sym_max(requests, 1) * child_tokens.shape[1]
+    level = int32s(mask, rows, (slots + 31) // 32), int64s(mask, rows), int32s(mask, rows)
+    return *_candidates(scores, scores.shape[1] + children), int32s(read, requests, slots), *level
 
 
+@op_from_fake()
 def tree_merge(
     scores: Tensor,
     tokens: Tensor,
@@ -68,51 +76,10 @@ def tree_merge(
         `scores`, `tokens` and `parents`, `[B, M + N]`, in order of first appearance and padded with -inf, -1 and -1;
         and `places`: where each input node went, or -1.
     """
-    return ops.tree_merge.default(scores, tokens, parents, other_scores, other_tokens, other_parents)
-
-
-def _indices(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.int32)
-
-
-def _candidates(like: Tensor, count: int) -> tuple[Tensor, ...]:
-    return tuple(like.new_empty((like.shape[0], count), dtype=t) for t in (torch.float32, torch.int64, torch.int32))
-
-
-@torch.library.register_fake("specops::tree_select")
-def _tree_select_fake(
-    scores: Tensor, tokens: Tensor, parents: Tensor, max_nodes: int, *, batch_budget: int = 0
-) -> tuple[Tensor, ...]:
-    requests, rows = scores.shape[0], scores.shape[0] * max_nodes
-    kept = scores.new_empty((rows,), dtype=torch.int64)
-    return kept, _indices(kept, rows), _indices(kept, requests + 1), _indices(kept, rows)
-
-
-@torch.library.register_fake("specops::tree_grow")
-def _tree_grow_fake(
-    scores: Tensor,
-    tokens: Tensor,
-    parents: Tensor,
-    read: Tensor,
-    mask: Tensor,
-    child_tokens: Tensor,
-    child_logprobs: Tensor,
-    width: int,
-) -> tuple[Tensor, ...]:
-    requests, slots, rows = scores.shape[0], read.shape[1] + width, scores.shape[0] * width
-    children = child_tokens.shape[0] // torch.sym_max(requests, 1) * child_tokens.shape[1]
-    level = _indices(mask, rows, (slots + 31) // 32), mask.new_empty((rows,), dtype=torch.int64), _indices(mask, rows)
-    return *_candidates(scores, scores.shape[1] + children), _indices(read, requests, slots), *level
-
-
-@torch.library.register_fake("specops::tree_merge")
-def _tree_merge_fake(
-    scores: Tensor,
-    tokens: Tensor,
-    parents: Tensor,
-    other_scores: Tensor,
-    other_tokens: Tensor,
-    other_parents: Tensor | None = None,
-) -> tuple[Tensor, ...]:
     count = scores.shape[1] + other_scores.shape[1] * (other_scores.shape[2] if other_parents is None else 1)
-    return *_candidates(scores, count), _indices(scores, scores.shape[0], count)
+    return *_candidates(scores, count), int32s(scores, scores.shape[0], count)
+
+
+def _candidates(like: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    shape = like.shape[0], count
+    return floats(like, *shape), int64s(like, *shape), int32s(like, *shape)

@@ -2,10 +2,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from specops._library import ops, use_triton
-from specops.ops._tracing import fake_scan, trace_layer_by_layer
+from specops.ops._results import scan_result
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake(triton="conv.plan")
 def conv_tree_scan(
     state: Tensor, slots: Tensor, x: Tensor, weight: Tensor, cu_nodes: Tensor, mask: Tensor | None = None, *,
     bias: Tensor | None = None, silu: bool = False, fresh: Tensor | None = None, newest: int = 0,
@@ -24,11 +25,10 @@ def conv_tree_scan(
         newest: if above 0, the result has only the last `newest` nodes of each request, in `B * newest` rows.
         chain: `[B]`, bool or integers. Where it is set, the request is a chain of any length, whatever its mask.
     """
-    return ops.conv_tree_scan.default(
-        state, slots, x, weight, cu_nodes, mask, bias=bias, silu=silu, fresh=fresh, newest=newest, chain=chain,
-    )  # fmt: skip
+    return scan_result(x, slots, newest)
 
 
+@op_from_fake(writes=["state"])
 def conv_commit(
     state: Sequence[Tensor], slots: Tensor, x: Sequence[Tensor], cu_nodes: Tensor, path: Tensor | None, lengths: Tensor,
     *, dst_slots: Tensor | None = None, fresh: Tensor | None = None, chain: Tensor | None = None,
@@ -42,11 +42,3 @@ def conv_commit(
         dst_slots: `[B]`. The result goes there, and `slots` keep what they hold.
         chain: `[B]`. Where it is set, the first `lengths[b]` nodes are taken, however many, whatever the path.
     """
-    ops.conv_commit.default(
-        state, slots, x, cu_nodes, path, lengths, dst_slots=dst_slots, fresh=fresh, chain=chain,
-    )  # fmt: skip
-
-
-trace_layer_by_layer("conv_commit")
-fake_scan("conv_tree_scan", values=2)
-use_triton("conv_tree_scan", "conv.plan")

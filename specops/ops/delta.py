@@ -2,10 +2,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from specops._library import ops, use_triton
-from specops.ops._tracing import fake_scan, trace_layer_by_layer
+from specops.ops._results import scan_result
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake(triton="recurrent.plan_delta")
 def delta_tree_scan(
     state: Tensor, slots: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_nodes: Tensor,
     mask: Tensor | None = None, *, scale: float | None = None, qk_l2norm: bool = False, A_log: Tensor | None = None,
@@ -31,12 +32,10 @@ def delta_tree_scan(
         newest: if above 0, the result has only the last `newest` nodes of each request, in `B * newest` rows.
         chain: `[B]`, bool or integers. Where it is set, the request is a chain of any length, whatever its mask.
     """
-    return ops.delta_tree_scan.default(
-        state, slots, q, k, v, g, beta, cu_nodes, mask, scale=scale, qk_l2norm=qk_l2norm, A_log=A_log, dt_bias=dt_bias,
-        beta_sigmoid=beta_sigmoid, fresh=fresh, newest=newest, chain=chain,
-    )  # fmt: skip
+    return scan_result(v, slots, newest)
 
 
+@op_from_fake(writes=["state"])
 def delta_commit(
     state: Sequence[Tensor], slots: Tensor, k: Sequence[Tensor], v: Sequence[Tensor], g: Sequence[Tensor],
     beta: Sequence[Tensor], cu_nodes: Tensor, path: Tensor | None, lengths: Tensor, *, qk_l2norm: bool = False,
@@ -52,12 +51,9 @@ def delta_commit(
         dst_slots: `[B]`. The result goes there, and `slots` keep what they hold.
         chain: `[B]`. Where it is set, the first `lengths[b]` nodes are taken, however many, whatever the path.
     """
-    ops.delta_commit.default(
-        state, slots, k, v, g, beta, cu_nodes, path, lengths, qk_l2norm=qk_l2norm, dst_slots=dst_slots, A_log=A_log,
-        dt_bias=dt_bias, beta_sigmoid=beta_sigmoid, fresh=fresh, chain=chain,
-    )  # fmt: skip
 
 
+@op_from_fake(triton="recurrent.plan_delta", writes=["state"])
 def delta_commit_scan(
     state: Tensor, slots: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_nodes: Tensor,
     mask: Tensor | None, last_k: Tensor, last_v: Tensor, last_g: Tensor, last_beta: Tensor, last_starts: Tensor,
@@ -73,15 +69,4 @@ def delta_commit_scan(
         path, lengths: what `verify` gave for that step. A request that has just joined has length 0.
         last_chain: the commit's `chain`.
     """
-    return ops.delta_commit_scan.default(
-        state, slots, q, k, v, g, beta, cu_nodes, mask, last_k, last_v, last_g, last_beta, last_starts, path, lengths,
-        scale=scale, qk_l2norm=qk_l2norm, A_log=A_log, dt_bias=dt_bias, beta_sigmoid=beta_sigmoid, fresh=fresh,
-        newest=newest, chain=chain, last_chain=last_chain,
-    )  # fmt: skip
-
-
-trace_layer_by_layer("delta_commit")
-fake_scan("delta_tree_scan", values=4)
-use_triton("delta_tree_scan", "recurrent.plan_delta")
-fake_scan("delta_commit_scan", values=4)
-use_triton("delta_commit_scan", "recurrent.plan_delta")
+    return scan_result(v, slots, newest)

@@ -1,13 +1,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from specops._library import ops
-from specops.ops._tracing import Call, no_results, trace_layer_by_layer, trace_writes
+from specops.ops._table import op_from_fake
 
 
+def _by_cache(given: dict[str, Any]) -> list[dict[str, Any]]:
+    if given["v"] is None or given["v_cache"] is None:
+        return [given]
+    keys = given | {"v": None, "v_cache": None, "v_scale": None}
+    return [keys, keys | {"k": given["v"], "k_cache": given["v_cache"], "k_scale": given["v_scale"]}]
+
+
+@op_from_fake(writes=["k_cache", "v_cache"], split=_by_cache)
 def kv_append(
     k: Tensor,
     v: Tensor | None,
@@ -30,9 +36,9 @@ def kv_append(
         cu_nodes: `[B + 1]`.
         k_scale, v_scale: one value, or `[Hkv]`. What is stored is the value divided by its scale.
     """
-    ops.kv_append.default(k, v, k_cache, v_cache, block_table, prefix_lens, cu_nodes, k_scale=k_scale, v_scale=v_scale)
 
 
+@op_from_fake(writes=["caches"])
 def kv_compact(
     caches: Sequence[Tensor], block_table: Tensor, prefix_lens: Tensor, path: Tensor, lengths: Tensor
 ) -> None:
@@ -45,16 +51,3 @@ def kv_compact(
         prefix_lens: `[B]`, as they were for `kv_append`.
         path, lengths: `[B, max_len]` and `[B]`, from `verify`.
     """
-    ops.kv_compact.default(caches, block_table, prefix_lens, path, lengths)
-
-
-def _one_append_a_cache(k: Any, v: Any, k_cache: Any, v_cache: Any, *batch: Any, **scales: Any) -> list[Call]:
-    if v is None or v_cache is None:
-        return [((k, v, k_cache, v_cache, *batch), scales)]
-    halves = (k, k_cache, scales.get("k_scale")), (v, v_cache, scales.get("v_scale"))
-    return [((rows, None, cache, None, *batch), {"k_scale": scale}) for rows, cache, scale in halves]
-
-
-trace_layer_by_layer("kv_compact")
-torch.library.register_fake("specops::kv_append", no_results)
-trace_writes("kv_append", position=2, split=_one_append_a_cache)

@@ -1,9 +1,10 @@
-import torch
 from torch import Tensor
 
-from specops._library import ops
+from specops.ops._results import floats
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake()
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` on the CPU, in float32, reading 16-bit weights in place. Tuned for 1 to 64 rows.
 
@@ -15,9 +16,4 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     Returns:
         float32 `[..., N]`.
     """
-    return ops.linear.default(x, weight, bias)
-
-
-@torch.library.register_fake("specops::linear")
-def _linear_fake(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+    return floats(x, *x.shape[:-1], weight.shape[0])

@@ -1,12 +1,10 @@
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from specops._library import ops, use_triton
-from specops.ops._tracing import trace_filled
+from specops.ops._results import floats, int64s
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake(triton="lm_head.plan", fills=["entropy", "noise"])
 def lm_head_topk(
     hidden: Tensor,
     weight: Tensor,
@@ -42,17 +40,5 @@ def lm_head_topk(
         `tokens[M, k]`, best first; their float32 `logprobs[M, k]` over the scored rows; and the normaliser, `lse[M]`.
         Tokens are -1 where fewer than `k` are possible, and throughout for a query with a NaN score.
     """
-    return ops.lm_head_topk.default(
-        hidden, weight, k, rows=rows, token_ids=token_ids, bias=bias, scale=scale, allowed=allowed,
-        temperature=temperature, seeds=seeds, positions=positions, entropy=entropy, noise=noise,
-    )  # fmt: skip
-
-
-@torch.library.register_fake("specops::lm_head_topk")
-def _lm_head_topk_fake(hidden: Tensor, weight: Tensor, k: int, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    logprobs = hidden.new_empty((hidden.shape[0], k), dtype=torch.float32)
-    return torch.empty_like(logprobs, dtype=torch.int64), logprobs, logprobs.new_empty(hidden.shape[:1])
-
-
-trace_filled("lm_head_topk", "entropy", "noise")
-use_triton("lm_head_topk", "lm_head.plan")
+    queries = hidden.shape[0]
+    return int64s(hidden, queries, k), floats(hidden, queries, k), floats(hidden, queries)

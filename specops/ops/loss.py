@@ -1,12 +1,26 @@
+"""distill_loss is one call of _loss_forward, whose further results are kept for _loss_backward."""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from specops._library import ops, use_triton
+from specops._library import ops
 from specops.ops._loss_tiles import Options, Passes, unless_masked
+from specops.ops._results import floats
+from specops.ops._table import library, op_from_fake
+
+_ARGUMENTS = (
+    "Tensor hidden, Tensor weight, Tensor target, Tensor? target_weight, Tensor? rows, Tensor? bias, "
+    "Tensor? target_bias, str kind, int k, float temperature"
+)
+library.define(f"_loss_forward({_ARGUMENTS}, bool with_slope) -> (Tensor loss, Tensor summary, Tensor slope)")
+library.define(
+    f"_loss_backward({_ARGUMENTS}, Tensor summary, Tensor upstream, bool of_weight, bool of_bias) -> Tensor[]"
+)
 
 
+@op_from_fake(composite=True)
 def distill_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -34,29 +48,7 @@ def distill_loss(
     Returns:
         float32 `loss[T]`. Where it is not finite its gradient is NaN, unless that token's loss is masked out.
     """
-    return ops.distill_loss.default(
-        hidden, weight, target, target_weight, kind=kind, k=k, rows=rows, bias=bias, target_bias=target_bias,
-        temperature=temperature,
-    )  # fmt: skip
 
-
-# The op is one call of _loss_forward, whose further results are kept for the backward pass.
-_ARGUMENTS = (
-    "Tensor hidden, Tensor weight, Tensor target, Tensor? target_weight, Tensor? rows, Tensor? bias, "
-    "Tensor? target_bias, str kind, int k, float temperature"
-)
-_library = torch.library.Library("specops", "FRAGMENT")
-_library.define(f"_loss_forward({_ARGUMENTS}, bool with_slope) -> (Tensor loss, Tensor summary, Tensor slope)")
-_library.define(
-    f"_loss_backward({_ARGUMENTS}, Tensor summary, Tensor upstream, bool of_weight, bool of_bias) -> Tensor[]"
-)
-
-
-def _distill_loss(
-    hidden: Tensor, weight: Tensor, target: Tensor, target_weight: Tensor | None = None, *, kind: str = "forward_kl",
-    k: int = 10, rows: Tensor | None = None, bias: Tensor | None = None, target_bias: Tensor | None = None,
-    temperature: float = 1.0,
-) -> Tensor:  # fmt: skip
     def learns(tensor: Tensor | None) -> bool:
         return torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
 
@@ -64,7 +56,41 @@ def _distill_loss(
         if learns(tensor):
             raise ValueError(f"specops.distill_loss: {name} must be detached, got a tensor that requires a gradient")
     tensors = hidden, weight, target, target_weight, rows, bias, target_bias
-    return ops._loss_forward.default(*tensors, kind, k, temperature, learns(hidden))[0]
+    return _loss_forward(*tensors, kind, k, temperature, learns(hidden))[0]
+
+
+@op_from_fake()
+def _loss_forward(
+    hidden: Tensor, weight: Tensor, target: Tensor, target_weight: Tensor | None, rows: Tensor | None,
+    bias: Tensor | None, target_bias: Tensor | None, kind: str, k: int, temperature: float, with_slope: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Each token's loss, its summary, and if wanted the gradient of its loss by its hidden state."""
+    tokens, width = hidden.shape[0], Options(kind, k, temperature).summary_floats
+    return floats(hidden, tokens), floats(hidden, tokens, width), floats(hidden, tokens, hidden.shape[-1] * with_slope)
+
+
+@op_from_fake()
+def _loss_backward(
+    hidden: Tensor, weight: Tensor, target: Tensor, target_weight: Tensor | None, rows: Tensor | None,
+    bias: Tensor | None, target_bias: Tensor | None, kind: str, k: int, temperature: float, summary: Tensor,
+    upstream: Tensor, of_weight: bool, of_bias: bool,
+) -> list[Tensor]:  # fmt: skip
+    """Those that are wanted of the weight's and the bias's gradients."""
+    return _zero_gradients(weight, bias, of_weight, of_bias)
+
+
+@op_from_fake(triton="loss.plan_summaries")
+def _loss_summaries(logits: Tensor, target: Tensor, kind: str, k: int, temperature: float) -> Tensor:
+    """The summary of each whole row of logits."""
+    return floats(logits, logits.shape[0], Options(kind, k, temperature).summary_floats)
+
+
+@op_from_fake(triton="loss.plan_slopes", writes=["logits"])
+def _loss_slopes(
+    logits: Tensor, target: Tensor | None, kind: str, k: int, temperature: float, summary: Tensor, first: int,
+    upstream: Tensor | None,
+) -> None:  # fmt: skip
+    """Overwrites logits, from column `first` of their rows on, with their gradient."""
 
 
 def _passes(*arguments: Any) -> Passes:
@@ -81,21 +107,13 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return summary[:, 0].clone(memory_format=torch.contiguous_format), summary, slope
 
 
-def _forward_fake(hidden: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    loss = hidden.new_empty(hidden.shape[:1], dtype=torch.float32)
-    widths = Options(*arguments[-4:-1]).summary_floats, hidden.shape[-1] * arguments[-1]
-    return loss, loss.new_empty(loss.shape[0], widths[0]), loss.new_empty(loss.shape[0], widths[1])
-
-
-def _zero_gradients(*arguments: Any) -> list[Tensor]:
-    """Those that are wanted of the weight's and the bias's."""
-    weight, bias, wanted = arguments[1], arguments[5], arguments[-2:]
-    return [like.new_zeros(like.shape) for like, is_wanted in zip((weight, bias), wanted, strict=True) if is_wanted]
+def _zero_gradients(weight: Tensor, bias: Any, of_weight: bool, of_bias: bool) -> list[Tensor]:
+    return [like.new_zeros(like.shape) for like, wanted in ((weight, of_weight), (bias, of_bias)) if wanted]
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
     summary, upstream, of_weight, of_bias = arguments[-4:]
-    passes, gradients = _passes(*arguments[:-4]), _zero_gradients(*arguments)
+    passes, gradients = _passes(*arguments[:-4]), _zero_gradients(arguments[1], arguments[5], of_weight, of_bias)
     passes.by_head_rows(summary, upstream, gradients[0] if of_weight else None, gradients[-1] if of_bias else None)
     return gradients
 
@@ -126,12 +144,7 @@ def _gradients(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | No
     return tuple(gradients)
 
 
-_library.impl("distill_loss", _distill_loss, "CompositeImplicitAutograd")
 for _key in ("CPU", "CUDA"):
-    _library.impl("_loss_forward", _forward, _key)
-    _library.impl("_loss_backward", _backward, _key)
-torch.library.register_fake("specops::_loss_forward", _forward_fake)
-torch.library.register_fake("specops::_loss_backward", _zero_gradients)
+    library.impl("_loss_forward", _forward, _key)
+    library.impl("_loss_backward", _backward, _key)
 torch.library.register_autograd("specops::_loss_forward", _gradients, setup_context=_keep)
-use_triton("_loss_summaries", "loss.plan_summaries")
-use_triton("_loss_slopes", "loss.plan_slopes")

@@ -1,11 +1,10 @@
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from specops._library import ops, use_triton
+from specops.ops._results import floats
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake(triton="mass.plan")
 def attention_mass(
     q: Tensor,
     k_cache: Tensor,
@@ -41,19 +40,6 @@ def attention_mass(
         request's rows and query heads; a sink's share is in no block. `entropy`, float32 `[T, Hq]` in nats, over the
         keys and the sink.
     """
-    return ops.attention_mass.default(
-        q, k_cache, lse, block_table, prefix_lens, cu_nodes, mask, block=block, weights=weights, by_head=by_head,
-        scale=scale, window=window, softcap=softcap, sinks=sinks, k_scale=k_scale, chain=chain, keep_first=keep_first,
-        windows=windows,
-    )  # fmt: skip
-
-
-@torch.library.register_fake("specops::attention_mass")
-def _attention_mass_fake(
-    q: Tensor, k_cache: Tensor, lse: Tensor, table: Tensor, *args: Any, block: int = 1, by_head: bool = False, **_: Any
-) -> tuple[Tensor, Tensor]:
-    blocks = (table.shape[1] * k_cache.shape[1] + block - 1) // block
-    return lse.new_empty((table.shape[0], *k_cache.shape[2 : 2 + by_head], blocks)), lse.new_empty(q.shape[:2])
-
-
-use_triton("attention_mass", "mass.plan")
+    heads = [k_cache.shape[2]] if by_head else []
+    blocks = (block_table.shape[1] * k_cache.shape[1] + block - 1) // block
+    return floats(q, block_table.shape[0], *heads, blocks), floats(q, *q.shape[:2])

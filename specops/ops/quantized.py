@@ -1,12 +1,10 @@
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from specops._library import ops, use_triton
-from specops.ops._tracing import no_results, trace_writes
+from specops.ops._results import floats
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake(triton="quantized.plan_quantize", writes=["planes"])
 def kv_quantize(k_cache: Tensor, v_cache: Tensor, planes: Tensor, block_table: Tensor, targets: Tensor) -> None:
     """Quantises groups of 128 cached tokens into pages of two 4-bit planes.
 
@@ -16,9 +14,9 @@ def kv_quantize(k_cache: Tensor, v_cache: Tensor, planes: Tensor, block_table: T
         block_table: `[N, ceil(128 / page_size)]`: the pages of the caches that hold each group, from their first slot.
         targets: `[N]`: the page of `planes` that each group fills, no two alike. A negative one skips its group.
     """
-    ops.kv_quantize.default(k_cache, v_cache, planes, block_table, targets)
 
 
+@op_from_fake(triton="quantized.plan_attention")
 def quantized_attention(
     q: Tensor,
     planes: Tensor,
@@ -44,17 +42,4 @@ def quantized_attention(
     Returns:
         `out` and `lse`, as `tree_attention` gives them and `merge_attention` takes them.
     """
-    return ops.quantized_attention.default(
-        q, planes, plane_table, page_counts, cu_nodes, bits=bits, scale=scale, softcap=softcap
-    )
-
-
-@torch.library.register_fake("specops::quantized_attention")
-def _quantized_attention_fake(q: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
-
-
-torch.library.register_fake("specops::kv_quantize", no_results)
-trace_writes("kv_quantize", position=2)
-use_triton("kv_quantize", "quantized.plan_quantize")
-use_triton("quantized_attention", "quantized.plan_attention")
+    return q.new_empty(q.shape), floats(q, *q.shape[:2])

@@ -1,12 +1,10 @@
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from specops._library import ops
-from specops.ops.verify import _verify_fake
+from specops.ops._results import floats, int32s, verify_results
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake()
 def token_stats(
     logits: Tensor,
     tokens: Tensor | None = None,
@@ -41,13 +39,12 @@ def token_stats(
         NaN or allows no token, or with a bad parent, row or slot, the floats are NaN. A root, padding, and a node whose
         parent has no row get zeros.
     """
-    return ops.token_stats.default(
-        logits, tokens, parents, cu_nodes, neighbours=neighbours, rows=rows,
-        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
-        allowed=allowed, slots=slots, filter_order=filter_order,
-    )  # fmt: skip
+    nodes = (logits if rows is None else rows).shape[0]
+    of_neighbours = floats(logits, nodes, 0 if neighbours is None else neighbours.shape[1])
+    return floats(logits, nodes), int32s(logits, nodes), floats(logits, nodes), floats(logits, nodes), of_neighbours
 
 
+@op_from_fake()
 def verify_relaxed(
     logits: Tensor,
     tokens: Tensor,
@@ -98,32 +95,4 @@ def verify_relaxed(
     Returns:
         `tokens`, `path`, `lengths` and `status`, as `verify` does.
     """
-    return ops.verify_relaxed.default(
-        logits, tokens, parents, cu_nodes, max_len, accept, rule=rule, scores=scores, excluded=excluded,
-        temperature=temperature, seeds=seeds, positions=positions, top_k=top_k, top_p=top_p, min_p=min_p,
-        allowed=allowed, stop_tokens=stop_tokens, max_tokens=max_tokens,
-        draft_probs=draft_probs, draft_rows=draft_rows, draft_columns=draft_columns, draft_tokens=draft_tokens,
-        draft_logits=draft_logits, draft_temperature=draft_temperature, draft_floors=draft_floors,
-        draft_allowed=draft_allowed, slots=slots, filter_order=filter_order,
-    )  # fmt: skip
-
-
-@torch.library.register_fake("specops::token_stats")
-def _token_stats_fake(
-    logits: Tensor, *trees: Tensor | None, neighbours: Tensor | None = None, rows: Tensor | None = None, **options: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    nodes = (logits if rows is None else rows).shape[0]
-    return (
-        logits.new_empty((nodes,), dtype=torch.float32),
-        logits.new_empty((nodes,), dtype=torch.int32),
-        logits.new_empty((nodes,), dtype=torch.float32),
-        logits.new_empty((nodes,), dtype=torch.float32),
-        logits.new_empty((nodes, 0 if neighbours is None else neighbours.shape[1]), dtype=torch.float32),
-    )
-
-
-@torch.library.register_fake("specops::verify_relaxed")
-def _verify_relaxed_fake(
-    logits: Tensor, tokens: Tensor, parents: Tensor, cu_nodes: Tensor, max_len: int, accept: Tensor, **options: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _verify_fake(logits, tokens, parents, cu_nodes, max_len)
+    return verify_results(cu_nodes, max_len)

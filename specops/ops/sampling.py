@@ -1,11 +1,10 @@
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from specops._library import ops
+from specops.ops._results import floats, int32s, int64s
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake()
 def draw_children(
     logits: Tensor,
     k: int,
@@ -42,13 +41,11 @@ def draw_children(
         `tokens`, int64 `[R, k]`, in the order in which they must stay; -1 where the law has no more.
         `logprobs`, `[R, k]`, under the drafter's law. `floors`, `[R]`, for `verify`'s `draft_floors`.
     """
-    return ops.draw_children.default(
-        logits, k, drawn=drawn, temperature=temperature, seeds=seeds, positions=positions, nodes=nodes, depths=depths,
-        top_k=top_k, top_p=top_p, min_p=min_p, allowed=allowed, token_ids=token_ids,
-        slots=slots, filter_order=filter_order,
-    )  # fmt: skip
+    rows = logits.shape[0]
+    return int64s(logits, rows, k), floats(logits, rows, k), floats(logits, rows)
 
 
+@op_from_fake()
 def token_logprobs(
     logits: Tensor,
     cu_nodes: Tensor,
@@ -87,33 +84,5 @@ def token_logprobs(
         `logprobs` and `ranks` (1 is the likeliest), `[B, max_len]`, padded with 0. `top_tokens` and `top_logprobs`,
         `[B, max_len, n]`, padded with -1 and -inf.
     """
-    return ops.token_logprobs.default(
-        logits, cu_nodes, tokens, path, lengths, n,
-        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
-        allowed=allowed, stop_tokens=stop_tokens, slots=slots, filter_order=filter_order,
-        repetition_penalty=repetition_penalty, presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
-        output_counts=output_counts, prompt_mask=prompt_mask,
-        bias_tokens=bias_tokens, bias_values=bias_values, min_tokens=min_tokens,
-    )  # fmt: skip
-
-
-@torch.library.register_fake("specops::draw_children")
-def _draw_children_fake(logits: Tensor, k: int, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    rows = logits.shape[0]
-    return (
-        logits.new_empty((rows, k), dtype=torch.int64),
-        logits.new_empty((rows, k), dtype=torch.float32),
-        logits.new_empty((rows,), dtype=torch.float32),
-    )
-
-
-@torch.library.register_fake("specops::token_logprobs")
-def _token_logprobs_fake(
-    logits: Tensor, cu_nodes: Tensor, tokens: Tensor, path: Tensor, lengths: Tensor, n: int = 0, **options: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return (
-        logits.new_empty(path.shape, dtype=torch.float32),
-        logits.new_empty(path.shape, dtype=torch.int32),
-        logits.new_empty((*path.shape, n), dtype=torch.int64),
-        logits.new_empty((*path.shape, n), dtype=torch.float32),
-    )
+    shape = path.shape
+    return floats(path, *shape), int32s(path, *shape), int64s(path, *shape, n), floats(path, *shape, n)

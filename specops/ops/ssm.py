@@ -2,10 +2,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from specops._library import ops, use_triton
-from specops.ops._tracing import fake_scan, trace_layer_by_layer
+from specops.ops._results import scan_result
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake(triton="recurrent.plan_ssm")
 def ssm_tree_scan(
     state: Tensor, slots: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, cu_nodes: Tensor,
     mask: Tensor | None = None, *, D: Tensor | None = None, z: Tensor | None = None, dt_bias: Tensor | None = None,
@@ -29,12 +30,10 @@ def ssm_tree_scan(
         newest: if above 0, the result has only the last `newest` nodes of each request, in `B * newest` rows.
         chain: `[B]`, bool or integers. Where it is set, the request is a chain of any length, whatever its mask.
     """
-    return ops.ssm_tree_scan.default(
-        state, slots, x, dt, A, B, C, cu_nodes, mask, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_min=dt_min,
-        dt_max=dt_max, fresh=fresh, newest=newest, chain=chain,
-    )  # fmt: skip
+    return scan_result(x, slots, newest)
 
 
+@op_from_fake(writes=["state"])
 def ssm_commit(
     state: Sequence[Tensor], slots: Tensor, x: Sequence[Tensor], dt: Sequence[Tensor], A: Sequence[Tensor],
     B: Sequence[Tensor], cu_nodes: Tensor, path: Tensor | None, lengths: Tensor, *,
@@ -50,12 +49,9 @@ def ssm_commit(
         dst_slots: `[B]`. The result goes there, and `slots` keep what they hold.
         chain: `[B]`. Where it is set, the first `lengths[b]` nodes are taken, however many, whatever the path.
     """
-    ops.ssm_commit.default(
-        state, slots, x, dt, A, B, cu_nodes, path, lengths, dt_bias=dt_bias, dt_softplus=dt_softplus,
-        dst_slots=dst_slots, dt_min=dt_min, dt_max=dt_max, fresh=fresh, chain=chain,
-    )  # fmt: skip
 
 
+@op_from_fake(triton="recurrent.plan_ssm", writes=["state"])
 def ssm_commit_scan(
     state: Tensor, slots: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, cu_nodes: Tensor,
     mask: Tensor | None, last_x: Tensor, last_dt: Tensor, last_B: Tensor, last_starts: Tensor, path: Tensor | None,
@@ -71,15 +67,4 @@ def ssm_commit_scan(
         path, lengths: what `verify` gave for that step. A request that has just joined has length 0.
         last_chain: the commit's `chain`.
     """
-    return ops.ssm_commit_scan.default(
-        state, slots, x, dt, A, B, C, cu_nodes, mask, last_x, last_dt, last_B, last_starts, path, lengths, D=D, z=z,
-        dt_bias=dt_bias, dt_softplus=dt_softplus, dt_min=dt_min, dt_max=dt_max, fresh=fresh, newest=newest,
-        chain=chain, last_chain=last_chain,
-    )  # fmt: skip
-
-
-trace_layer_by_layer("ssm_commit")
-fake_scan("ssm_tree_scan", values=2)
-use_triton("ssm_tree_scan", "recurrent.plan_ssm")
-fake_scan("ssm_commit_scan", values=2)
-use_triton("ssm_commit_scan", "recurrent.plan_ssm")
+    return scan_result(x, slots, newest)

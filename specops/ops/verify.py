@@ -1,11 +1,10 @@
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from specops._library import ops
+from specops.ops._results import verify_results
+from specops.ops._table import op_from_fake
 
 
+@op_from_fake()
 def verify(
     logits: Tensor,
     tokens: Tensor,
@@ -77,27 +76,4 @@ def verify(
         `tokens[b, k]`. `lengths`, `[B]`. `status`, `[B]`: 0 go on, 1 stop token, 2 `max_tokens` reached, -1 the next
         row holds a NaN or allows no token, -2 malformed tree.
     """
-    return ops.verify.default(
-        logits, tokens, parents, cu_nodes, max_len,
-        temperature=temperature, seeds=seeds, positions=positions, top_k=top_k, top_p=top_p, min_p=min_p,
-        allowed=allowed, stop_tokens=stop_tokens, max_tokens=max_tokens,
-        drawn=drawn, rule=rule, draft_probs=draft_probs, draft_rows=draft_rows, draft_columns=draft_columns,
-        draft_tokens=draft_tokens, draft_logits=draft_logits, draft_temperature=draft_temperature,
-        draft_floors=draft_floors, draft_allowed=draft_allowed, slots=slots, filter_order=filter_order,
-        repetition_penalty=repetition_penalty, presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
-        output_counts=output_counts, prompt_mask=prompt_mask,
-        bias_tokens=bias_tokens, bias_values=bias_values, min_tokens=min_tokens,
-    )  # fmt: skip
-
-
-@torch.library.register_fake("specops::verify")
-def _verify_fake(
-    logits: Tensor, tokens: Tensor, parents: Tensor, cu_nodes: Tensor, max_len: int, **options: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    requests = cu_nodes.shape[0] - 1
-    return (
-        logits.new_empty((requests, max_len), dtype=torch.int64),
-        logits.new_empty((requests, max_len), dtype=torch.int32),
-        logits.new_empty((requests,), dtype=torch.int32),
-        logits.new_empty((requests,), dtype=torch.int32),
-    )
+    return verify_results(cu_nodes, max_len)

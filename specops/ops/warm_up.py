@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops._library import TRITON_PLANNERS, ops, triton_watcher
+from specops._library import TRITON_PLANNERS
+from specops.ops._table import OPS, triton_watcher
 
 MAX_BATCH_SIZE = 65536
 
@@ -31,7 +32,7 @@ def warm_up(step: Callable[[], object], batch_sizes: Iterable[int], *, requests:
     def compile_sizes(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         from specops._triton.launching import find_chip, find_planner
 
-        names = [argument.name for argument in getattr(ops, op).default._schema.arguments]
+        names = OPS[op].signature.parameters
         plan, device = find_planner(TRITON_PLANNERS[op]), args[0].device
         for size in sizes:
             leading = [_scaled(name, value, requests, size) for name, value in zip(names, args, strict=False)]

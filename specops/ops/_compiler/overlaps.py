@@ -10,32 +10,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specops.ops._compiler import private_names
 
+with private_names():
+    from torch._C._dynamo.guards import compute_overlapping_tensors
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._guards import TracingContext
+
+
+@private_names()
 def guard_overlaps(name: str, written: list[Tensor]) -> None:
     """Takes the fake tensors that an op writes. Does nothing unless Dynamo is tracing."""
-    if torch._guards.TracingContext.try_get() is None:
-        return
-    from torch._dynamo.symbolic_convert import InstructionTranslator  # too slow to import for eager callers
-
+    current_translator = InstructionTranslator.current_tx  # outside the try, which must not hide its removal
     try:
-        graph = InstructionTranslator.current_tx().output
+        translator = current_translator()
     except AttributeError:  # Dynamo has finished, or never ran
         return
-    storages = {tensor.untyped_storage()._cdata for tensor in written}
+    if translator is None or TracingContext.try_get() is None:
+        return
+    graph, storages = translator.output, {tensor.untyped_storage() for tensor in written}
     # Only the finished graph has all its inputs.
     graph.add_graph_finalizer(functools.partial(_guard_inputs, name, storages, graph))
 
 
-def _guard_inputs(name: str, storages: set[int], graph: Any, module: torch.fx.GraphModule) -> None:
+@private_names()
+def _guard_inputs(name: str, storages: set[Any], graph: Any, module: torch.fx.GraphModule) -> None:
     placements = module.__dict__.setdefault("specops_placements", {})  # on the module, they enter torch's cache key
     for storage in storages:
         inputs = [
             each
             for each in graph.graphargs
-            if each.is_tensor and each.fake_tensor is not None and each.fake_tensor.untyped_storage()._cdata == storage
+            if each.is_tensor and each.fake_tensor is not None and each.fake_tensor.untyped_storage() is storage
         ]
         names, tensors = ", ".join(each.source.name for each in inputs), [each.example for each in inputs]
-        if names in placements or not torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False):
+        if names in placements or not compute_overlapping_tensors(tensors, symbolic=False):
             continue
         if torch.__version__ < "2.13" and any(t._base is not None and t._base.storage_offset() for t in tensors):
             raise ValueError(
@@ -50,6 +58,7 @@ def _guard_inputs(name: str, storages: set[int], graph: Any, module: torch.fx.Gr
         graph.guards.add(inputs[0].source.make_guard(functools.partial(_add_check, check)))
 
 
+@private_names()
 def _add_check(check: str, builder: Any, guard: Any) -> None:
     builder.add_python_lambda_leaf_guard_to_root([check], [check], {"placement": _placement})
 
