@@ -12,7 +12,7 @@ from torch import Tensor
 from specops._library import ops
 
 MOST_TOKENS = 256  # at a time: enough for BLAS to reach its speed
-MOST_LOGITS = 1 << 24  # of one law at a time
+MOST_LOGITS = 1 << 24  # of one distribution at a time
 MOST_WEIGHTS = 1 << 23  # of one head, widened at a time
 
 

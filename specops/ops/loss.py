@@ -34,7 +34,7 @@ def distill_loss(
     target_bias: Tensor | None = None,
     temperature: float = 1.0,
 ) -> Tensor:
-    """Each token's loss between a student's law `q` and a target's `p`, with gradients, and never all the logits.
+    """Each token's loss between the student's distribution `q` and the target's `p`, without holding all the logits.
 
     Args:
         hidden, weight, bias: `[T, H]`, `[V, H]` and `[V]`. `q = softmax((hidden @ weight.T + bias) / temperature)`.
@@ -43,10 +43,10 @@ def distill_loss(
         kind: "forward_kl" is KL(p || q), "reverse_kl" KL(q || p), and "tv" `sum(|p - q|) / 2`. "top_k" is
             `-sum(p * log q)` over the `k` likeliest tokens of `p`.
         k: up to 64. Of equal logits, the first counts as the likelier.
-        rows: `[S]`, the tokens of a reduced head. Both laws are normalised over them alone.
+        rows: `[S]`, the tokens of a reduced head. Both distributions are normalised over them alone.
 
     Returns:
-        float32 `loss[T]`. Where it is not finite its gradient is NaN, unless that token's loss is masked out.
+        float32 `loss[T]`, with gradients. Where it is not finite they are NaN, unless that token's loss is masked out.
     """
 
     def learns(tensor: Tensor | None) -> bool:

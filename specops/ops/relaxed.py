@@ -76,7 +76,7 @@ def verify_relaxed(
     slots: Tensor | None = None,
     filter_order: str = "transformers",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Emits a path of the nodes that `accept` passes, then one token more. **This changes the output's law.**
+    """Emits a path of the nodes that `accept` passes, then one token more. **This changes the distribution.**
 
     The last token comes from the row of the path's last node, the only row that is read. It is the argmax for a greedy
     request, and otherwise a draw from p. If that node has children, which then all failed, and a draft row q, it is a

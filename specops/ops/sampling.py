@@ -29,7 +29,7 @@ def draw_children(
         logits: `[R, V]`, the drafter's after each node that is to get children.
         k: up to 256.
         drawn: as `verify` must then be told. "fixed" takes the best `k` under the noise that `verify` will give the
-            target, so that a seed's text does not change; the others draw from the drafter's law.
+            target, so that a seed's text does not change; the others draw from the drafter's distribution.
         temperature: `[R]`, the drafter's own. None or 0 takes the likeliest `k`.
         seeds, positions: `[R]`, the request's seed and its root's position, as `verify` gets them.
         nodes, depths: `[R]`, each row's index in its tree (needed to draw) and its depth (needed for "fixed").
@@ -38,8 +38,8 @@ def draw_children(
         slots: `[R]`, where each row's request is in `temperature`, `seeds` and the filters. Negative for padding.
 
     Returns:
-        `tokens`, int64 `[R, k]`, in the order in which they must stay; -1 where the law has no more.
-        `logprobs`, `[R, k]`, under the drafter's law. `floors`, `[R]`, for `verify`'s `draft_floors`.
+        `tokens`, int64 `[R, k]`, in the order in which they must stay; -1 where the distribution has no more.
+        `logprobs`, `[R, k]`, under the drafter's distribution. `floors`, `[R]`, for `verify`'s `draft_floors`.
     """
     rows = logits.shape[0]
     return int64s(logits, rows, k), floats(logits, rows, k), floats(logits, rows)
@@ -77,7 +77,7 @@ def token_logprobs(
         logits, cu_nodes: as `verify` got them.
         tokens, path, lengths: as `verify` gave them.
         n: up to 256.
-        The others: as in `verify`. With none the results are raw; with all, they are of the law that was sampled.
+        The others: as in `verify`. With none the results are raw; with all, they are of the sampled distribution.
             A request whose temperature is 0 is scored at temperature 1, without top-k, top-p and min-p.
 
     Returns:

@@ -42,7 +42,7 @@ def verify(
     bias_values: Tensor | None = None,
     min_tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Walks each request's tree, emitting tokens with exactly the law of sampling the target one at a time.
+    """Walks each request's tree, emitting tokens with exactly the distribution of sampling the target one at a time.
 
     Args:
         logits: `[T, V]`, the target's raw logits after each node.
