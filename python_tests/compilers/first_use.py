@@ -47,15 +47,15 @@ def exported():
     return torch.export.export(Append(), (pool()[1], ROWS, *BATCH))
 
 
-def compile_interleaved_inputs(folder):
+def compile_with_aot_eager(folder):
     compiled = torch.compile(append, fullgraph=True, backend="aot_eager")
     assert_writes_each_layer(lambda both: compiled(*both.unbind(1)))
 
 
 def compile_with_inductor(folder):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "cache")  # a graph from an earlier run would hide the tracing
-    compiled = torch.compile(Append(), fullgraph=True, options={"cpp.vec_isa_ok": False})
-    assert_writes_each_layer(lambda both: compiled(both, ROWS, *BATCH))
+    compiled = torch.compile(append, fullgraph=True, options={"cpp.vec_isa_ok": False})
+    assert_writes_each_layer(lambda both: compiled(*both.unbind(1)))
 
 
 def export_and_decompose(folder):
@@ -73,6 +73,7 @@ def load_decomposed(folder):
 def opcheck(folder):
     arguments = *ROWS, *(half.clone() for half in pool()[0].unbind(1)), *BATCH
     torch.library.opcheck(torch.ops.specops.kv_append.default, arguments, test_utils="test_aot_dispatch_dynamic")
+    assert CORNER in sys.modules
 
 
 def functionalize_in_one_pass(folder):
@@ -85,7 +86,7 @@ def functionalize_in_one_pass(folder):
 
 
 USES = [
-    compile_interleaved_inputs, compile_with_inductor, export_and_decompose, load_and_decompose, load_decomposed,
+    compile_with_aot_eager, compile_with_inductor, export_and_decompose, load_and_decompose, load_decomposed,
     opcheck, functionalize_in_one_pass,
 ]  # fmt: skip
 
