@@ -12,7 +12,12 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 CAUSAL_TYPES = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-UNREACHED = []
+UNREACHED = """
+    blip blip-2 idefics instructblip instructblipvideo kosmos-2 pi0 pi05 diffusion_gemma evolla
+    florence2 pix2struct pp_formulanet t5gemma2 udop vision-encoder-decoder
+    fast_vlm inkling_mm_model perception_lm
+    apertus1p5 chameleon emu3 granite4_vision
+""".split()  # noqa: SIM905. By line: they need more than text, have an encoder, need timm or scipy, or need tables.
 MULTIMODAL_TYPES = [t for t in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if t not in UNREACHED]
 
 VOCABULARY = 304
@@ -20,6 +25,7 @@ PLAIN_TOKENS = range(16, 272)  # special ids lie on both sides
 HIDDEN, HEAD, LAYERS, POSITIONS, WINDOW = 64, 32, 4, 512, 7
 TRAINED_POSITIONS = 32  # where scaled positions begin
 MOST_PARAMETERS = 20_000_000
+LAYER_OUTPUTS = r"(o|out|c|down)_proj|(output|attention|attn)\.dense|fc2|4h_to_h"
 
 # A value, and the fields of any config that get it. A field that is None is a feature that is off, and stays so.
 RULES = [
@@ -28,13 +34,15 @@ RULES = [
     (VOCABULARY, "pronunciation_vocab_size shape_vocab_size encoder_hash_byte_group_vocab ngram_vocab_size_base"),
     (POSITIONS, "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions model_max_length"),
     (HIDDEN, "hidden_size d_model n_embd emb_dim embed_dim embedding_dim word_embed_proj_dim lru_width ple_embed_dim"),
-    (48, "embedding_size input_embedding_size output_embedding_size pronunciation_embed_dim shape_embed_dim"),
+    (HIDDEN, "hidden_size_global"),
+    (48, "embedding_size input_embedding_size output_embedding_size"),
     (96, "intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size encoder_ffn_dim decoder_ffn_dim d_ff dff"),
     (96, "dim_ff d_inner feed_forward_size mlp_dim dense_intermediate_size first_dense_intermediate_size"),
     (96, "mlp_only_intermediate_size"),
     (LAYERS, "num_hidden_layers num_layers n_layer n_layers layers decoder_layers num_decoder_layers num_blocks depth"),
     (LAYERS, "encoder_layers num_encoder_layers"),
     (16, "hidden_size_per_layer_input laurel_rank hc_lowrank adapter_rank loop_gate_rank router_hidden_size"),
+    (4, "pronunciation_embed_dim shape_embed_dim"),
     # Attention. A head that has its own size is not HIDDEN / heads wide.
     (4, "num_attention_heads num_heads n_head n_heads attention_heads swa_num_attention_heads"),
     (4, "encoder_attention_heads decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads"),
@@ -45,7 +53,7 @@ RULES = [
     (24, "v_head_dim q_lora_rank query_pre_attn_scalar"),
     # Experts
     (32, "moe_intermediate_size expert_ffn_hidden_size shared_intermediate_size shared_expert_intermediate_size"),
-    (32, "shared_experts_intermediate_size moe_shared_expert_intermediate_size"),
+    (32, "shared_experts_intermediate_size moe_shared_expert_intermediate_size share_expert_dim moe_hidden_size"),
     (4, "num_experts num_local_experts n_routed_experts moe_num_experts"),
     (2, "num_experts_per_tok num_experts_per_token moe_topk moe_k zero_expert_num"),
     (2, "n_group num_expert_group topk_group o_groups"),
@@ -69,16 +77,16 @@ RULES = [
     (8, "chunk_size mamba_chunk_size block_size index_topk indexer_budget"),
     (16, "max_inference_chunksize rel_extent"),
     (TRAINED_POSITIONS, "original_max_position_embeddings"),
-    (4, "index_block_size index_compression"),
+    (4, "index_block_size index_compression index_kpool"),
     (2, "index_topk_blocks indexer_compress_ratio"),
-    (8, "index_n_heads indexer_n_heads"),  # with fewer, scores tie at the zero of their ReLU
+    (32, "index_n_heads indexer_n_heads"),  # with fewer, scores tie at the zero of their ReLU
     (HEAD, "index_head_dim indexer_head_dim"),
     # Caps that these small activations reach, and factors whose default of 1 hides them
     (5.0, "attn_logit_softcapping final_logit_softcapping logits_soft_cap output_logit_soft_cap"),
     (2.0, "swiglu_limit"),
     (1.5, "embedding_multiplier logits_scaling lm_head_multiplier key_multiplier logits_mup_width_multiplier"),
     (0.7, "residual_multiplier logit_scale attention_in_multiplier ssm_in_multiplier ssm_out_multiplier"),
-    (0.3, "attention_multiplier"),
+    (0.3, "attention_multiplier log_scaling_alpha"),
     (True, "is_decoder"),
     (False, "tie_word_embeddings"),  # a tied random model repeats its last token
     # Other modalities: an image is 4 x 4 patches.
@@ -89,7 +97,8 @@ RULES = [
     (HIDDEN, "out_hidden_size text_hidden_size projection_dim projector_hidden_size output_dim output_channels"),
     (HIDDEN, "encoder_hidden_size adapter_in_dim adapter_out_dim adapter_input_size downsample_hidden_size"),
     (HIDDEN, "projector_input_dim projector_output_dim projection_hidden_size projection_hidden_dim"),
-    (HIDDEN, "ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels"),
+    (HIDDEN, "ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels codebook_dim"),
+    (HIDDEN, "image_token_embed_dim vision_hidden_size"),
     (96, "alignment_intermediate_size projection_intermediate_size"),
     (1, "num_res_blocks num_global_layers conf_num_hidden_layers"),
     ([1, 3], "global_attn_indexes fullatt_block_indexes deepstack_visual_indexes intermediate_layers_indices"),
@@ -99,6 +108,7 @@ VALUES = {name: value for value, names in RULES for name in names.split()}
 SLIDING, FULL, LINEAR, INDEXED = "sliding_attention", "full_attention", "linear_attention", "indexed_attention"
 WINDOWED = dict(sliding_window=WINDOW)
 SOME_WINDOWED = dict(WINDOWED, use_sliding_window=True)
+DENSE_FIRST = ["dense", "sparse", "sparse", "sparse"]
 UNGROUPED = dict(num_key_value_heads=4)
 EXPERTS = dict(n_routed_experts=4, num_experts_per_tok=2, n_shared_experts=1)
 GEMMA_SHARING = dict(num_hidden_layers=6, layer_types=[SLIDING, FULL] * 3, num_kv_shared_layers=2)
@@ -110,7 +120,7 @@ GEMMA4_ASSISTANT = dict(
 YARN = dict(rope_type="yarn", factor=16.0, original_max_position_embeddings=TRAINED_POSITIONS)
 LATENT_YARN = dict(rope_parameters=dict(YARN, mscale=1.0, mscale_all_dim=1.0))
 QWEN4_INDEXER = dict(
-    indexer_n_heads=8, indexer_kv_heads=1, indexer_head_dim=HEAD, indexer_budget=8, indexer_compress_ratio=2
+    indexer_n_heads=32, indexer_kv_heads=1, indexer_head_dim=HEAD, indexer_budget=8, indexer_compress_ratio=2
 )
 QWEN4_NGRAMS = dict(ple_layer_ids=[1], eos_token_id=2, split_ngram_parts=2, heads_per_ngram=2)
 
@@ -130,7 +140,7 @@ OVERRIDES = {
     "afmoe": dict(mup_enabled=True),
     "bamba": dict(attn_layer_indices=[1, 3]),
     "cohere": dict(use_qk_norm=True),
-    "cohere2_moe": dict(mlp_layer_types=["dense"] + ["sparse"] * 3, prefix_dense_intermediate_size=96),
+    "cohere2_moe": dict(mlp_layer_types=DENSE_FIRST, prefix_dense_intermediate_size=96),
     "cohere_compass_text": dict(
         layer_types=[SLIDING, FULL] * 2,
         rope_parameters={SLIDING: dict(rope_type="default", rope_theta=1e4, mrope_section=[4, 2, 2]), FULL: None},
@@ -164,7 +174,7 @@ OVERRIDES = {
     "granitemoehybrid": dict(layer_types=[LINEAR, FULL] * 2),
     "hunyuan_v1_dense": dict(head_dim=HEAD),
     "hunyuan_v1_moe": dict(head_dim=HEAD),
-    "inkling_text": dict(mlp_layer_types=["dense"] + ["sparse"] * 3, log_scaling_n_floor=9),
+    "inkling_text": dict(mlp_layer_types=DENSE_FIRST, log_scaling_n_floor=9),
     "jamba": dict(expert_layer_period=3, expert_layer_offset=0),
     "kolibri1_1": dict(
         num_hidden_layers=6, layer_types=[SLIDING, INDEXED] * 3, index_layers=[1, 5],
@@ -175,9 +185,9 @@ OVERRIDES = {
     "lfm2": dict(layer_types=["conv", FULL] * 2, block_multiple_of=16),
     "lfm2_moe": dict(layer_types=["conv", FULL] * 2),
     "llama": dict(rope_parameters=dict(YARN, rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)),
-    "mellum": dict(layer_types=[SLIDING, FULL] * 2, mlp_layer_types=["dense"] + ["sparse"] * 3),
+    "mellum": dict(layer_types=[SLIDING, FULL] * 2, mlp_layer_types=DENSE_FIRST),
     "minimax_m3_vl_text": dict(
-        layer_types=[FULL, INDEXED] * 2, mlp_layer_types=["dense"] + ["sparse"] * 3, index_n_heads=2
+        layer_types=[FULL, INDEXED] * 2, mlp_layer_types=DENSE_FIRST, index_n_heads=2
     ),
     "ministral": dict(head_dim=HEAD, layer_types=[FULL, SLIDING] * 2),
     "phi3": dict(WINDOWED, rope_parameters=long_rope(8)),
@@ -196,7 +206,7 @@ OVERRIDES = {
     "zamba2": dict(UNGROUPED, use_mem_rope=True, use_shared_attention_adapter=True),
     "zaya": dict(WINDOWED, layer_types=["hybrid_sliding", "hybrid"] * 2, num_experts_per_tok=1),
     # Sizes that must agree
-    "dory": dict(n_input_layers=1, n_recurrent_layers=2, n_output_layers=1),
+    "dory": dict(n_input_layers=1, n_recurrent_layers=2, n_output_layers=1, ngpt_alpha_init=0.4),
     "dots3_note_text": dict(
         swa_num_attention_heads=2, swa_num_key_value_heads=2, swa_q_lora_rank=24, swa_kv_lora_rank=24,
         swa_head_dim=HEAD, swa_qk_nope_head_dim=24, swa_v_head_dim=16,
@@ -219,11 +229,30 @@ OVERRIDES = {
         vision_soft_tokens_per_image=4, vision_config=dict(vocab_offset=288, vocab_size=8), image_token_id=289,
         audio_config=dict(vocab_offset=296, vocab_size=8), audio_token_id=297,
     ),
-    "gemma4": dict(vision_config={}),
+    "gemma4": dict(vision_config=dict(pooling_kernel_size=2)),
+    "gemma4_unified": dict(vision_config={}),
+    "llama4_vision_model": dict(vision_output_dim=HIDDEN, intermediate_size=4 * HIDDEN),
+    "mllama_vision_model": dict(vision_output_dim=3 * HIDDEN),
     "qwen2_vl_text": sections(2, 3, 3),
     "qwen2_5_vl_text": sections(2, 3, 3),
     "qwen2_5_omni_text": sections(2, 3, 3),
     "glm4v_text": sections(2, 1, 1, partial_rotary_factor=0.5),
+    "glm4v_moe_text": sections(2, 1, 1),
+    "glm_ocr_text": sections(2, 3, 3),
+    "paddleocr_vl_text": sections(4, 6, 6),
+    "cosmos3_edge_text": sections(6, 5, 5),
+    "hy_v4_vl_text": sections(2, 1, 1),
+    "hunyuan_vl_text": dict(sections(4, 4, 4, 4), head_dim=HEAD),
+    "ernie4_5_vl_moe_text": dict(sections(3, 3, 2), moe_intermediate_size=[32, 16]),
+    "deepseek_ocr2_text": dict(EXPERTS, mlp_layer_types=DENSE_FIRST),
+    "glm5_next_text": dict(qk_rope_head_dim=0, head_dim=0),
+    "mistral4": dict(rope_parameters=dict(YARN, rope_theta=1e4, llama_4_scaling_beta=0.1)),
+    "molmo2_adapter": dict(vision_feature_layer=[3, 1]),
+    "molmo3_adapter": dict(vision_feature_layer=[3, 1]),
+    "muse_spark_audio": dict(hidden_sizes=[16, 16, 32, HIDDEN]),
+    "step3p5": dict(WINDOWED, layer_types=[FULL, SLIDING] * 2),
+    "qwen2_5_omni_thinker": dict(vision_start_token_id=VOCABULARY - 1),
+    "qwen3_omni_moe_thinker": dict(vision_start_token_id=VOCABULARY - 1),
 }  # fmt: skip
 
 
@@ -315,8 +344,12 @@ def shrunk(name, value, layers, special_ids):
 
 @torch.no_grad()
 def redraw(model):
-    """transformers starts most weights so small, or so even, that a fault in a layer would not change a token."""
-    for module in model.modules():
+    """transformers starts most weights so small, or so even, that a fault in a layer would not change a token.
+
+    What is the same for every text (biases, token types, the means of activations) stays small, and a layer adds less
+    than it was given. Otherwise these drown the text, and a model that normalizes after each layer repeats one token.
+    """
+    for path, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False):
             if not weight.is_floating_point():
                 continue
@@ -324,15 +357,22 @@ def redraw(model):
                 weight.uniform_(-4, 0)
             elif name == "dt_bias":
                 weight.normal_(-1, 0.5)
+            elif "sink" in name or (name.endswith("gate") and not weight.any()):
+                weight.normal_(1, 1)
             elif weight.squeeze().dim() < 2 or "Norm" in type(module).__name__:
-                weight += (0.2 * weight.abs().mean() or 0.1) * torch.randn_like(weight)
+                weight += (0.2 * weight.abs().mean() or 0.05) * torch.randn_like(weight)
             elif isinstance(module, torch.nn.Embedding):
-                weight.normal_(0, 1 / float(getattr(module, "embed_scale", 1)))
+                weight.normal_(0, (0.1 if "token_type" in path else 1) / float(getattr(module, "embed_scale", 1)))
             else:
+                gain = 0.75 if re.search(LAYER_OUTPUTS, f"{path}.{name}") else 1.5
                 inputs = weight[0].numel() if hasattr(module, "kernel_size") else weight.shape[-1]
-                weight.normal_(0, 1.5 / inputs**0.5)
-                if isinstance(module, torch.nn.Linear):  # or the mean of an activation drowns what depends on the text
+                weight.normal_(0, gain / inputs**0.5)
+                if isinstance(module, torch.nn.Linear):
                     weight -= weight.mean(-1, keepdim=True)
-    head = model.get_output_embeddings()
-    if isinstance(head, torch.nn.Linear):  # greedy text stays plain: a stray image or padding token has side effects
-        head.weight[: PLAIN_TOKENS.start] = head.weight[PLAIN_TOKENS.stop :] = 0
+        for name, buffer in module.named_buffers(recurse=False):
+            if name == "tid2eid":  # DeepSeek V4's table of each token's experts
+                buffer.copy_(torch.rand(len(buffer), VALUES["num_experts"]).topk(buffer.shape[1]).indices)
+            elif re.search("_bias$|_scalar$", name) and name in module.state_dict():
+                buffer += 0.1 * torch.randn_like(buffer)
+        if getattr(module, "out_features", None) == VOCABULARY:  # a stray image or padding token has side effects
+            module.weight[: PLAIN_TOKENS.start] = module.weight[PLAIN_TOKENS.stop :] = 0
