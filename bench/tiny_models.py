@@ -12,13 +12,18 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 CAUSAL_TYPES = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-UNREACHED = """
-    blip blip-2 idefics instructblip instructblipvideo kosmos-2 pi0 pi05 diffusion_gemma evolla
-    florence2 pix2struct pp_formulanet t5gemma2 udop vision-encoder-decoder
-    fast_vlm inkling_mm_model perception_lm
-    apertus1p5 chameleon emu3 granite4_vision
-""".split()  # noqa: SIM905. By line: they need more than text, have an encoder, need timm or scipy, or need tables.
-MULTIMODAL_TYPES = [t for t in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if t not in UNREACHED]
+UNREACHED = {
+    "cannot generate from text": "blip blip-2 idefics instructblip instructblipvideo kosmos-2 pi0 pi05",
+    "encoder and decoder": "diffusion_gemma florence2 pix2struct pp_formulanet t5gemma2 udop vision-encoder-decoder",
+    "needs timm or scipy": "fast_vlm inkling_mm_model perception_lm",
+    "needs a checkpoint's tables": "apertus1p5 chameleon emu3 granite4_vision",
+    "the auto class refuses its config": "evolla",
+}
+MULTIMODAL_TYPES = [
+    name
+    for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if name not in " ".join(UNREACHED.values()).split()
+]
 
 VOCABULARY = 304
 PLAIN_TOKENS = range(16, 272)  # special ids lie on both sides
@@ -75,7 +80,7 @@ RULES = [
     (2 * WINDOW, "local_attention"),
     (9, "attention_chunk_size keep_window_size floor_scale log_scaling_n_floor"),
     (8, "chunk_size mamba_chunk_size block_size index_topk indexer_budget"),
-    (16, "max_inference_chunksize rel_extent"),
+    (16, "rel_extent"),
     (TRAINED_POSITIONS, "original_max_position_embeddings"),
     (4, "index_block_size index_compression index_kpool"),
     (2, "index_topk_blocks indexer_compress_ratio"),
@@ -233,6 +238,7 @@ OVERRIDES = {
     "gemma4_unified": dict(vision_config={}),
     "llama4_vision_model": dict(vision_output_dim=HIDDEN, intermediate_size=4 * HIDDEN),
     "mllama_vision_model": dict(vision_output_dim=3 * HIDDEN),
+    "pixtral": dict(head_dim=16),
     "qwen2_vl_text": sections(2, 3, 3),
     "qwen2_5_vl_text": sections(2, 3, 3),
     "qwen2_5_omni_text": sections(2, 3, 3),
