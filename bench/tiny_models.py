@@ -235,7 +235,9 @@ OVERRIDES = {
         audio_config=dict(vocab_offset=296, vocab_size=8), audio_token_id=297,
     ),
     "gemma4": dict(vision_config=dict(pooling_kernel_size=2)),
-    "gemma4_unified": dict(vision_config={}),
+    "gemma4_unified": dict(
+        vision_config=dict(pooling_kernel_size=2, mm_embed_dim=HIDDEN, output_proj_dims=HIDDEN, mm_posemb_size=16)
+    ),
     "llama4_vision_model": dict(vision_output_dim=HIDDEN, intermediate_size=4 * HIDDEN),
     "mllama_vision_model": dict(vision_output_dim=3 * HIDDEN),
     "pixtral": dict(head_dim=16),
