@@ -4,7 +4,6 @@ Commit 61c73b9 wrote the files in `stored`, and they must never be regenerated: 
 A new version of a format adds files of its own beside them.
 """
 
-import re
 import shutil
 from pathlib import Path
 
@@ -139,9 +138,10 @@ def test_a_run_stopped_among_its_answers_gives_only_the_rest(command):
 def test_answers_about_an_image_are_learnt_from(command):
     pytest.importorskip("PIL")
     flags = "--prompts question.txt --images image.png --no-split --max-new-tokens 6"
-    out, err = command(f"train --model vision-model {flags} --output vision-run")
+    out, err = command(f"train --model vision-model {flags} --learning-rate 0.03 --output vision-run")
     assert "answering" not in err and out == "4 steps on 1 answers of 5 tokens. Wrote vision-run\n"
-    assert float(re.search(r"loss ([\d.]+)", err)[1]) == pytest.approx(0.197, abs=0.0015)
+    learnt = load_file("vision-run/model.safetensors")["first.out.bias"].tolist()
+    assert learnt == pytest.approx([0.0681, 0.0662, -0.0620, -0.0162, 0.0603, -0.0614, -0.0583, 0.0512], abs=5e-4)
 
 
 def test_the_planes_keep_their_layout():
