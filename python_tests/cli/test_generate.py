@@ -89,8 +89,9 @@ def test_a_prompt_too_long_is_refused_before_any_is_decoded(generate, tmp_path):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_read(generate, tmp_path):
-    transformers.RwkvConfig().save_pretrained(tmp_path)
-    assert "its model type is 'rwkv'" in generate("Hi", "--model", tmp_path)[2]
+    for config, cause in ((transformers.T5Config(), "is_encoder_decoder"), (transformers.ViTConfig(), "'vit', is not")):
+        config.save_pretrained(tmp_path)
+        assert cause in generate("Hi", "--model", tmp_path)[2]
 
 
 def test_damaged_weights_are_an_error_that_names_the_folder(generate, tokenizer, tmp_path):

@@ -118,7 +118,7 @@ def test_a_model_drafts_from_its_own_stored_answers(run, path):
     (path.parent / "prompts.txt").write_text("Hello\nGoodbye")
     run("corpus", "--prompts", "prompts.txt", "--max-new-tokens", 21, "--output", path)
     assert list(map(len, documents_in(path))) == [21, 21]
-    arguments = "generate", "Hello", "--max-new-tokens", 21, "--temperature", 0.8, "--drafter", "none"
+    arguments = "generate", "Hello", "--max-new-tokens", 21, "--temperature", 0.8, "--seed", 0, "--drafter", "none"
     status, out, err = run(*arguments, "--corpus", path)
     assert (status, out) == run(*arguments)[:2] and float(re.search(r"([\d.]+) tokens a step", err)[1]) > 3
 

@@ -227,7 +227,10 @@ def test_a_model_with_shuffled_ids_is_always_accepted(match):
         layer.weight.data = layer.weight.data[order]
     tokenizers = tokenizer_of(letters), tokenizer_of([letters[token] for token in order])
     decoder = specops.Decoder(model, specops.ModelDrafter(small, tree=CHAIN, tokenizers=tokenizers, match=match))
-    for batch, sampling in ((prompts(150, 3), {}), (prompts(1, 140)[1:], dict(temperature=1.0 * (match == "tokens")))):
+    for batch, sampling in (
+        (prompts(150, 3), {}),
+        (prompts(1, 140)[1:], dict(temperature=1.0 * (match == "tokens"), seed=0)),
+    ):
         results = decoder.generate(batch, 29, **sampling)
         assert results == [
             specops.Generation(plain.tokens, 4)

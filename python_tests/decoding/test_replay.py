@@ -1,5 +1,4 @@
 import pytest
-import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -38,7 +37,7 @@ def test_the_recorded_ops_alone_decode_the_text(model_type, monkeypatch):
 
     def record(step, device):
         mode = FakeTensorMode(allow_non_fake_inputs=True)
-        with torch.inference_mode(False), torch.no_grad(), mode:
+        with mode:
             captures.append(make_fx(lambda: step(), tracing_mode="real", _allow_non_fake_inputs=True)())
         return captures[-1]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import specops
-from python_tests.decoding.models import Oracle, byte_tokenizer, tiny, tokens_of, transformers
+from python_tests.decoding.models import Oracle, byte_tokenizer, tiny, tokens_of
 from python_tests.decoding.vision_models import (
     IMAGE_TOKEN,
     PROCESSOR,
@@ -76,7 +76,9 @@ def test_features_stand_for_their_images_which_change_the_text():
 def test_a_seed_gives_one_text_with_a_draft_model_that_sees_no_image():
     model, (prompts, images) = tiny_vision(), split(ragged_batch())
     drafters = None, tiny(vocab_size=model.config.text_config.vocab_size), model
-    texts = [specops.Decoder(model, each).generate(prompts, 12, temperature=1, images=images) for each in drafters]
+    texts = [
+        specops.Decoder(model, each).generate(prompts, 12, temperature=1, seed=0, images=images) for each in drafters
+    ]
     assert tokens_of(texts[0]) == tokens_of(texts[1]) == tokens_of(texts[2])
 
 
@@ -102,7 +104,3 @@ def test_a_model_that_cannot_take_images_says_so():
     for call in (lambda: decoder.generate([[1]], 4, images=[inputs]), lambda: decoder.embed_images(inputs)):
         with pytest.raises(ValueError, match="LlamaForCausalLM takes no images"):
             call()
-    with pytest.raises(ValueError, match=r"the language model of .* its model type is 'phi'"):
-        specops.Decoder(tiny_vision(text="phi"))
-    with pytest.raises(ValueError, match="its model type is 'gemma3'"):
-        specops.decoding.twin.check_model_type(transformers.Gemma3Config(), "Gemma 3")

@@ -20,10 +20,13 @@ def steps_of(results):
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_learning_while_decoding_saves_steps_and_keeps_the_text(temperature, device, tmp_path):
     model, (texts, images) = tiny_vision().to(device), split(ragged_batch())
-    weights, options = [each.clone() for each in model.parameters()], {"images": images, "temperature": temperature}
+    weights, options = (
+        [each.clone() for each in model.parameters()],
+        {"images": images, "temperature": temperature, "seed": 0},
+    )
     expected = tokens_of(specops.Decoder(model, None).generate(texts, 16, **options))
     drafter = DreamDrafter(model, learning_rate=0.01, learn_every=8)
-    runs = [specops.Decoder(model, drafter).generate(texts, 16, **options) for _ in range(8)]
+    runs = [specops.Decoder(model, drafter, share=True).generate(texts, 16, **options) for _ in range(8)]
     drafter.save(tmp_path)
     runs.append(specops.Decoder(model, DreamDrafter(model, tmp_path)).generate(texts, 16, **options))
     assert all(tokens_of(run) == expected for run in runs)
@@ -40,7 +43,9 @@ def test_it_learns_from_the_logits_of_the_accepted_paths(merged, monkeypatch):
     drafter = DreamDrafter(model, learning_rate=0.01, learn_every=10, nodes=40, width=6)
     answers = [text + greedy(model, text, 24) for text in texts]
     corpus = specops.drafters.Corpus(answers)
-    decoder = specops.Decoder(model, specops.drafters.retrieval(corpus, drafter, prune=False) if merged else drafter)
+    decoder = specops.Decoder(
+        model, specops.drafters.retrieval(corpus, drafter, prune=False) if merged else drafter, share=True
+    )
     steps = sum(steps_of(decoder.generate(texts, 24)) for _ in range(3))
     lessons, tokens = sum(len(example.rows) for example in seen), 3 * 3 * 23
     assert steps < tokens - 20 and (steps if merged else tokens - 10) < lessons <= tokens

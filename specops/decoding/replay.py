@@ -125,6 +125,6 @@ class Batch:
             (positions[:, None] + self.depths).flatten().clamp(max=self.step.session.runner.positions - 1)
         )
         launched = self.step.launch()
-        learnt = draw_children(launched[0].logits, len(ACCEPTANCE))[0].clamp(min=0)
+        learnt = draw_children(launched[0], len(ACCEPTANCE))[0].clamp(min=0)
         self.successors[self.tables, (tree % rows).where(room[:, None] > 0, rows)] = learnt.view(*tree.shape, -1)
         return launched

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from specops.controllers._base import Controller
-from specops.drafters.levels import LevelReader, TargetReader
+from specops.drafters.levels import TargetReader
 from specops.drafters.model import ModelDrafter
 from specops.runtime.admission import admit
 from specops.runtime.architecture import unwrapped
@@ -47,8 +47,7 @@ class TargetDrafter(ModelDrafter):
         return super()._make_reader(lengths) if self._has_assistant else TargetReader(self._session)
 
     def _draft(self, *arguments: Any) -> list[Draft]:
-        reader: LevelReader = self._reader
-        reader.skip, reader.narrow = self._skip, self._narrow
+        self._reader.options = {"head": False, "skip": self._skip, "narrow": self._narrow}
         return super()._draft(*arguments)
 
 

@@ -1,7 +1,7 @@
 """Reading a draft tree level by level, after catching up with each text."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,11 +15,9 @@ from specops.runtime.session import Session
 class LevelReader:
     """A draft model, in a session of its own."""
 
-    skip: Collection[tuple[int, str]] = ()  # as in `Session.forward`
-    narrow: Callable[[Plan], Any] | None = None  # gives each level's plan its `view`
-
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.options: dict[str, Any] = {"head": False}  # of its passes
 
     def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
         """The hidden state after each text, with room for a tree of that depth and that many nodes read.
@@ -28,7 +26,7 @@ class LevelReader:
         """
         session = self.session
         fitting = {index: text[self._window_start(len(text), depth) :] for index, text in texts.items()}
-        hidden = session.sync(fitting, head=False).logits
+        hidden = session.sync(fitting, **self.options).logits
         self.plant(
             session.cache,
             {index: len(text) - 1 for index, text in fitting.items()},
@@ -55,9 +53,8 @@ class LevelReader:
         return hidden
 
     def read(self, plan: Plan) -> Tensor:
-        positions, view = plan.positions.clamp(max=self.session.runner.positions - 1), self.narrow and self.narrow(plan)
-        plan = dataclasses.replace(plan, positions=positions, view=view)
-        return self.session.forward(plan, head=False, skip=self.skip).logits
+        positions = plan.positions.clamp(max=self.session.runner.positions - 1)
+        return self.session.forward(dataclasses.replace(plan, positions=positions), **self.options).logits
 
     def release(self, index: int) -> None:
         self.session.release(index)

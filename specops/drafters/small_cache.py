@@ -59,7 +59,6 @@ class _AttendedKeys(TargetDrafter):
         self._layers = range(count) if layer is None else [whole_number("layer", layer, -count, count - 1) % count]
         self._keys = whole_number("keys", keys, 1, MAX_POSITIONS)
         self._every = whole_number("every", every, 1, MAX_POSITIONS)
-        self._narrow = self._views
 
     def attach(self, session: Session) -> None:
         super().attach(session)
@@ -85,7 +84,7 @@ class _AttendedKeys(TargetDrafter):
             raise ValueError(f"the assistant's {positions} positions cannot hold a text of {longest} tokens")
         super().start(requests)
         self._rows: dict[int, int] = {}  # each request's, in `_chosen`
-        self._age = 0
+        self._age, self._prompt_lengths = 0, {request.index: request.prompt_length for request in requests}
 
     def _adapt(self, requests: Sequence[Request]) -> bool:
         indices, session = [request.index for request in requests], self._session
@@ -107,8 +106,10 @@ class _AttendedKeys(TargetDrafter):
         self._age, self._rows = 0, {index: row for row, index in enumerate(indices)}
         return True
 
-    def _views(self, plan: Plan) -> Callable[[int, int], View]:
-        chosen, choices = self._chosen[:, [self._rows[index] for index in plan.sequences]], len(self._layers)  # type: ignore[index]
+    def _narrow(self, plan: Plan) -> Callable[[int, int], View]:
+        columns = [(self._rows[index], self._prompt_lengths[index]) for index in plan.sequences]
+        (rows, prompt_lengths), choices = self._session.tensor(columns).T, len(self._layers)
+        chosen = self._chosen[:, rows] | (plan.prefix_lens < prompt_lengths)[:, None]  # an assistant's prefill sees all
         compacted = compact_table(
             plan.block_table.repeat(choices, 1), plan.prefix_lens.repeat(choices), self._page, chosen.flatten(0, 1)
         )

@@ -37,7 +37,7 @@ _admitted: weakref.WeakKeyDictionary[Any, list[tuple[Any, Architecture]]] = weak
 def admit(model: Any) -> Runner:
     """Takes a model, or an earlier result. The probe runs again only if the model's structure has changed."""
     if isinstance(model, Runner):
-        if model.is_current():
+        if model.architecture.is_proven and model.is_current():
             return model
         model = model.model
     check_model(model)
@@ -45,7 +45,8 @@ def admit(model: Any) -> Runner:
     architecture = next((found for seen, found in known if seen == structure), None)
     if architecture is None:
         architecture = _probe(model)
-        known[:] = [(structure, architecture), *known][:REMEMBERED]
+        if architecture.is_proven:
+            known[:] = [(structure, architecture), *known][:REMEMBERED]
     return Runner(model, architecture)
 
 
@@ -65,14 +66,15 @@ def _probe(model: Any) -> Architecture:
     tokens, expected = _own_logits(runner, name)
 
     def matches(active: Pass) -> bool:
-        logits = active.run().logits[1:][torch.tensor(PATHS)].float()
+        active.isolate = not expected.isfinite().any(2).all()
+        logits = active.run().logits[1:][torch.tensor(PATHS)[:, : runner.positions]].float()
         is_finite = expected.isfinite()  # a model may rule tokens out
         ours, theirs = logits.where(is_finite, 0), expected.where(is_finite, 0)
         return bool(((ours - theirs).norm(dim=2) <= TOLERANCE[runner.device.type] * theirs.norm(dim=2)).all())
 
     def plan() -> Plan:
         trees = {"far": (tokens[:1], [-1]), "tree": (tokens, PARENTS)}
-        made = Plan.of(Cache(runner.device), trees, [0, 0], FAR, is_recurrent=True)
+        made = Plan.of(Cache(runner.device), trees, [0, 0], runner.positions - 1, is_recurrent=True)
         made.positions[0] = min(runner.positions - 1, FAR)
         return made
 
@@ -86,7 +88,9 @@ def _probe(model: Any) -> Architecture:
         added = [key or "the model" for key, module in runner.modules.items() if not fused.is_stock(module)]
         suspects = f". It has hooks or code of other packages on {', '.join(added):.200}" * bool(added)
         raise unsupported(name, f"on a tree of tokens it does not give the logits of its own forward{suspects}")
-    found = Architecture(tuple(survey.found), survey.scanned > 0, expected.shape[2])
+    found = Architecture(
+        tuple(survey.found), survey.scanned > 0, expected.shape[2], bool(expected.isfinite().any(2).all())
+    )
     layers = frozenset(key for key, module in runner.modules.items() if fused.can_fuse(module))
     quicker = dataclasses.replace(found, fused=layers)
     return (
@@ -103,15 +107,15 @@ def _own_logits(runner: Runner, name: str) -> tuple[list[int], Tensor]:
         vocabulary = runner.inner.config.get_text_config(decoder=True).vocab_size
         for _ in range(TRIES):
             tokens = (rng.sample(range(vocabulary), min(vocabulary, len(PARENTS))) * len(PARENTS))[: len(PARENTS)]
-            paths = torch.tensor(tokens, device=runner.device)[torch.tensor(PATHS)]
+            paths = torch.tensor(tokens, device=runner.device)[torch.tensor(PATHS)[:, : runner.positions]]
             logits = runner.by_itself(runner.model, input_ids=paths, use_cache=False, return_dict=True).logits.float()
             if logits.isfinite().any(2).all():
-                return tokens, logits
+                break
+        return tokens, logits
     except Exception as error:
         raise unsupported(name, f"its own forward fails on token ids alone ({_brief(error)})") from error
     finally:
         log.setLevel(level)
-    raise FloatingPointError(f"the logits of {name} hold a NaN, or nothing finite, whatever it reads")
 
 
 def _brief(error: Exception) -> str:

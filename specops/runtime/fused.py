@@ -13,6 +13,7 @@ from specops.runtime.float32 import natively
 from specops.runtime.redirect import original
 
 FAMILIES = {f"transformers.models.{kind}.modeling_{kind}" for kind in FUSED_TYPES}
+SHIPPERS = ("torch", "transformers", "kernels")
 
 
 def user_hooks(module: nn.Module) -> list[tuple[int, Any]]:
@@ -54,7 +55,9 @@ def can_fuse(layer: Any) -> bool:
 
 def _is_shipped(function: Any) -> bool:
     """By where its code is, under every wrapper: `functools.wraps` copies the names of what a patch replaces."""
-    function, packages = original(function), (torch, sys.modules["transformers"])
+    if isinstance(function, nn.Module):  # how `kernels` holds a function that it may swap
+        return is_stock(function)
+    function, packages = original(function), [sys.modules[name] for name in SHIPPERS if name in sys.modules]
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
     inside = file.startswith(tuple(package.__path__[0] + os.sep for package in packages))
     return inside and (not hasattr(function, "__wrapped__") or _is_shipped(function.__wrapped__))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ Watcher = Callable[[Attention], None]
 @dataclass(frozen=True)
 class Plan:
     cache: Cache
-    sequences: Sequence[Hashable]
+    sequences: Sequence[Any]
     bounds: list[int]  # cu_nodes, on the host
     tokens: Tensor
     positions: Tensor

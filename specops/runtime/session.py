@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from specops.runtime.admission import admit
 from specops.runtime.architecture import IMAGE_TYPES
 from specops.runtime.cache import Cache
 from specops.runtime.draft import MAX_NODES, Draft
-from specops.runtime.plan import Plan, Watcher
+from specops.runtime.plan import Plan, View, Watcher
 from specops.runtime.runner import Pass, Scored
 from specops.runtime.vision import Images, place_images
 
@@ -44,9 +44,7 @@ class Session:
         texts: Mapping[Any, Sequence[int]],
         *,
         images: Mapping[Any, Any] | None = None,
-        hidden: Sequence[int] = (),
-        head: bool = True,
-        watcher: Watcher | None = None,
+        **options: Any,
     ) -> Scored:
         """Makes each sequence hold its text: rolls back to what is shared, and reads the rest, or the last token again.
 
@@ -70,11 +68,11 @@ class Session:
             last = [
                 row - 1 for row, (each, _, end) in zip(plan.bounds[1:], spans, strict=True) if end == len(whole[each])
             ]
-            passes.append(self.forward(plan, rows=last, hidden=hidden, head=head, watcher=watcher)[:2])
+            passes.append(self.forward(plan, rows=last, **options)[:2])
             plan.keep(None, plan.cu_nodes.diff())
             self.record({sequence: whole[sequence][start:end] for sequence, start, end in spans})
         logits, states = zip(*passes, strict=True)
-        return Scored(torch.cat(logits), torch.cat(states) if hidden else None, plan)
+        return Scored(torch.cat(logits), None if states[0] is None else torch.cat(states), plan)
 
     def plan(self, trees: Mapping[Any, Draft]) -> Plan:
         """Gives the trees their places in the cache. `forward` does this itself, unless it is given a plan."""
@@ -104,6 +102,7 @@ class Session:
         head: bool = True,
         watcher: Watcher | None = None,
         skip: Collection[tuple[int, str]] = (),
+        narrow: Callable[[Plan], Callable[[int, int], View]] | None = None,
         isolate: bool = False,
     ) -> Scored:
         """Scores a tree after each sequence's text, in one pass. The sequences stay as they are until `commit`.
@@ -114,14 +113,15 @@ class Session:
             head: if False, the pass stops before the LM head, and `logits` holds that one's input.
             watcher: is called with each layer's `Attention`.
             skip: pairs of a layer's index and "attention" or "mlp", which are left out. For drafting.
+            narrow: from the plan, gives a function from a layer and its window to the `View` that it attends to.
             isolate: keeps a NaN in its own node, where it could otherwise spoil the whole tree. It is slower.
         """
         self.runner = runner = admit(self.runner)
         if (runner.architecture.layers, runner.device) != (self.architecture.layers, self.device):
             raise RuntimeError("the model's attention layers or its device have changed: start a new Session")
         plan = trees if isinstance(trees, Plan) else self.plan(trees)
-        if watcher:
-            plan = dataclasses.replace(plan, watcher=watcher)
+        if watcher or narrow:
+            plan = dataclasses.replace(plan, watcher=watcher, view=narrow(plan) if narrow else None)
         if hidden and not head:
             raise ValueError("hidden needs the whole model to run, so it cannot go with head=False")
         layers = [whole_number("each hidden layer", layer, -runner.depth - 1, runner.depth) for layer in hidden]

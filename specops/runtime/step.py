@@ -13,7 +13,6 @@ from specops.runtime.architecture import reread_past
 from specops.runtime.draft import MAX_NODES, Draft, check_drafts, draft_distributions
 from specops.runtime.plan import Plan
 from specops.runtime.request import Request
-from specops.runtime.runner import Scored
 from specops.runtime.sampler import Sampler
 from specops.runtime.session import Session
 
@@ -87,7 +86,7 @@ class PlannedStep(NamedTuple):
     arguments: dict[str, Any]  # of `verify`
     options: dict[str, Any]  # of `forward`
 
-    def launch(self, isolate: bool = False) -> tuple[Scored, Tensor, Tensor, Tensor]:
+    def launch(self, isolate: bool = False) -> tuple[Any, ...]:
         plan, trees, rows = self.plan, self.trees, None
         if len(trees.tokens) < len(plan.tokens):
             unread = plan.cu_nodes.diff() - trees.cu_nodes.diff()
@@ -102,24 +101,24 @@ class PlannedStep(NamedTuple):
             kept, lengths = later.where(places >= unread[:, None], places), lengths + unread
         # A NaN in a rejected branch may have spoilt its tree. Then nothing is kept, and `finish` goes again.
         plan.keep(kept, lengths if isolate else lengths * (status.min() >= 0))
-        return scored, tokens, path, status
+        return scored.logits, scored.hidden, tokens, path, status
 
-    def finish(self, requests: Sequence[Request], launched: tuple[Scored, Tensor, Tensor, Tensor]) -> StepResult:
+    def finish(self, requests: Sequence[Request], launched: tuple[Any, ...]) -> StepResult:
         """Requests with no room are padding, and are left out of the result."""
-        if min(status := launched[3].tolist()) < 0:
-            status = (launched := self.launch(isolate=True))[3].tolist()
-        scored, tokens, path, _ = launched
+        if min(status := launched[-1].tolist()) < 0:
+            status = (launched := self.launch(isolate=True))[-1].tolist()
+        logits, hidden, tokens, path, _ = launched
         rows = zip(requests, _unpadded(tokens), _unpadded(path), status, self.plan.bounds, strict=False)
         live, emitted, paths, status, firsts = map(list, zip(*(row for row in rows if row[0].room), strict=True))
         kept, states = {}, []
         for request, run, nodes, first in zip(live, emitted, paths, firsts, strict=True):
             unread = request.tokens[len(self.session.tokens[request.index]) :]
             kept[request.index] = (unread + run)[:-1]
-            if scored.hidden is not None:
-                states.append(scored.hidden[first:][[*range(len(unread) - 1), *(len(unread) - 1 + at for at in nodes)]])
+            if hidden is not None:
+                states.append(hidden[first:][[*range(len(unread) - 1), *(len(unread) - 1 + at for at in nodes)]])
         self.session.record(kept)
         self.sampler.extend(live, emitted, status)
-        return StepResult(emitted, paths, scored.logits, states)
+        return StepResult(emitted, paths, logits, states)
 
 
 def _catch_up(session: Session, request: Request) -> list[int]:
