@@ -11,9 +11,9 @@ pytestmark = [pytest.mark.family("linear"), pytest.mark.native]
 ODD_SIZES = dict(hidden_size=44, intermediate_size=53, head_dim=22)  # no multiple of any vector
 
 
-def check(model, fused_layers, length=19):
+def check(model, is_fused, length=19):
     session, (prompt,) = specops.Session(model), prompts(length)
-    assert len(session.architecture.fused) == fused_layers
+    assert bool(session.architecture.fused) == is_fused
     with torch.inference_mode():
         logits, states, _ = session.sync({0: prompt}, hidden=[0, 1, -1])
         expected = model.float()(torch.tensor([prompt]), output_hidden_states=True)
@@ -23,27 +23,27 @@ def check(model, fused_layers, length=19):
 
 @pytest.mark.parametrize("model_type", FUSED_TYPES)
 def test_fused_layers_give_the_states_of_transformers(backend, model_type):
-    check(tiny(model_type, **ODD_SIZES).bfloat16(), fused_layers=2)
+    check(tiny(model_type, **ODD_SIZES).bfloat16(), is_fused=True)
 
 
 def test_a_prefill_that_takes_threads(backend, monkeypatch):
     monkeypatch.setattr("specops.runtime.session.PREFILL_ROWS", {"cpu": 512})
-    check(tiny("qwen3", hidden_size=256, intermediate_size=300, head_dim=64, initializer_range=0.05), 2, length=150)
+    check(tiny("qwen3", hidden_size=256, intermediate_size=300, head_dim=64, initializer_range=0.05), True, length=150)
 
 
 @pytest.mark.parametrize("options", [dict(attention_bias=True), dict(mlp_bias=True), dict(hidden_act="gelu")], ids=str)
 def test_a_model_with_more_to_it_keeps_its_own_forward(options):
-    check(tiny(**options), fused_layers=0)
+    check(tiny(**options), is_fused=False)
 
 
 def test_hooks_and_swapped_modules_still_run():
     model = tiny()
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
-    check(model, fused_layers=1)
+    check(model, is_fused=False)
     for name in ("mlp", "mlp.act_fn", "input_layernorm"):
         model = tiny()
         model.model.layers[1].set_submodule(name, torch.nn.Tanh())
-        check(model, fused_layers=1)
+        check(model, is_fused=False)
 
 
 def test_wrong_arguments_are_refused():

@@ -91,11 +91,9 @@ def _probe(model: Any) -> Architecture:
     found = Architecture(
         tuple(survey.found), survey.scanned > 0, expected.shape[2], bool(expected.isfinite().any(2).all())
     )
-    layers = frozenset(key for key, module in runner.modules.items() if fused.can_fuse(module))
-    quicker = dataclasses.replace(found, fused=layers)
-    return (
-        quicker if layers and runner.device.type == "cpu" and matches(Pass(Runner(model, quicker), plan())) else found
-    )
+    body = next((key for key, module in runner.modules.items() if fused.can_fuse(module)), None)
+    quicker = dataclasses.replace(found, fused=body)
+    return quicker if body and runner.device.type == "cpu" and matches(Pass(Runner(model, quicker), plan())) else found
 
 
 def _own_logits(runner: Runner, name: str) -> tuple[list[int], Tensor]:

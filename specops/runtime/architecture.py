@@ -38,7 +38,7 @@ class Architecture:
     is_recurrent: bool = False
     vocabulary: int = 0
     is_proven: bool = False  # not if the probe met only NaN. It is then repeated, in case the weights are mended
-    fused: frozenset[str] = frozenset()  # the decoder layers that our CPU kernels compute
+    fused: str | None = None  # the stack of layers that our CPU kernels compute
 
 
 def unsupported(name: str, reason: str) -> ValueError:

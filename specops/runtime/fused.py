@@ -36,10 +36,10 @@ def is_plain_linear(module: Any, may_have_bias: bool = False) -> bool:
     return fits and is_stock(module) and not any(global_hooks())
 
 
-def can_fuse(layer: Any) -> bool:
-    """Hooks on the layer itself do not matter: they run around whichever forward it has."""
-    family = type(layer).__module__
-    if family not in FAMILIES or not type(layer).__name__.endswith("DecoderLayer"):
+def can_fuse(body: Any) -> bool:
+    """Whether a module is a stack of layers that the kernels compute. What is around it does not matter."""
+    family = type(body).__module__
+    if family not in FAMILIES or not hasattr(body, "layers") or "forward" in vars(body):
         return False
 
     def is_known(name: str, module: Any) -> bool:
@@ -47,10 +47,23 @@ def can_fuse(layer: Any) -> bool:
             return is_plain_linear(module, name.endswith((".q_proj", ".k_proj", ".v_proj")))
         if name.endswith("act_fn"):
             return type(module).__name__ in ("SiLU", "SiLUActivation") and is_stock(module)
-        return type(module).__module__ == family and is_stock(module)
+        is_called = name in ("", "layers") or name.startswith("embed_tokens")
+        return is_called or (type(module).__module__ == family and is_stock(module))
 
-    functions = type(layer).forward, sys.modules[family].apply_rotary_pos_emb, sys.modules[family].rotate_half
-    return all(map(_is_shipped, functions)) and all(is_known(*each) for each in layer.named_modules() if each[0])
+    functions = type(body).forward, sys.modules[family].apply_rotary_pos_emb, sys.modules[family].rotate_half
+    return all(map(_is_shipped, functions)) and all(is_known(*each) for each in body.named_modules())
+
+
+def is_bare(model: Any) -> bool:
+    """Whether a model whose body fuses has only its own embeddings before that, and its own head after."""
+    if type(model).__module__ not in FAMILIES or not is_stock(model) or not is_plain_linear(model.lm_head):
+        return False
+    return (
+        is_stock(model.model)
+        and type(embed := model.model.embed_tokens) is nn.Embedding
+        and is_stock(embed)
+        and not embed.max_norm
+    )
 
 
 def _is_shipped(function: Any) -> bool:
@@ -64,7 +77,7 @@ def _is_shipped(function: Any) -> bool:
 
 
 class FusedLayer:
-    """Stands in for a layer's forward. It holds the layer's own parameters, so their present values count."""
+    """It holds the layer's own parameters, so their present values count."""
 
     def __init__(self, layer: Any) -> None:
         self.attention, self.mlp = attention, mlp = layer.self_attn, layer.mlp
@@ -76,17 +89,39 @@ class FusedLayer:
         self.gains = tuple(norm.weight for norm in self.norms)
         self.is_rotary = getattr(attention, "use_rope", True)
 
-    def __call__(self, active: Any, layer: Any, hidden_states: Tensor, *, position_embeddings: Any, **_: Any) -> Tensor:
-        return self._run(active, hidden_states, *position_embeddings)
 
-    @natively
-    def _run(self, active: Any, hidden_states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x, attended, (first, second) = hidden_states[0].float().contiguous(), None, self.norms
-        if self.attention not in active.skipped:
-            tables = (cos[0], sin[0]) if self.is_rotary else (torch.ones_like(cos[0]), torch.zeros_like(sin[0]))
-            qkv = ops._before_attention.default(x, *tables, self.gains[0], first.variance_epsilon, *self.before)
-            attended = active.attend(active.layer_of(self.attention), *qkv, scale=self.attention.scaling)
-        has_mlp = self.mlp not in active.skipped
-        return ops._after_attention.default(x, attended, self.gains[1], second.variance_epsilon, *self.after, has_mlp)[
-            None
-        ]
+class FusedBody:
+    """Stands in for the forward of a model without its head."""
+
+    def __init__(self, body: Any) -> None:
+        from transformers.modeling_outputs import BaseModelOutputWithPast
+
+        self.layers = [*map(FusedLayer, body.layers[: body.config.num_hidden_layers])]
+        self.output = BaseModelOutputWithPast
+
+    def __call__(
+        self, active: Any, body: Any, input_ids: Any = None, *, inputs_embeds: Any = None, **given: Any
+    ) -> Any:
+        x = body.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        states = self._natively(active, body, x[0], given["position_ids"], given.get("output_hidden_states"))
+        return self.output(last_hidden_state=states[-1], hidden_states=tuple(states))
+
+    def run(self, active: Any, body: Any, embeddings: Tensor, positions: Tensor, keeps: bool) -> list[Tensor]:
+        """transformers' `hidden_states`; or unless they are to be kept, just the last."""
+        before, after = ops._before_attention.default, ops._after_attention.default
+        x, states, skipped = embeddings.float().contiguous(), [], active.skipped
+        cos, sin = (table[0].contiguous() for table in body.rotary_emb(x, positions))
+        for layer in self.layers:
+            if keeps:
+                states.append(x[None])
+            attention, attended = layer.attention, None
+            if attention not in skipped:
+                tables = (cos, sin) if layer.is_rotary else (torch.ones_like(cos), torch.zeros_like(sin))
+                qkv = before(x, *tables, layer.gains[0], layer.norms[0].variance_epsilon, *layer.before)
+                attended = active.attend(active.runner.layers[attention][0], *qkv, scale=attention.scaling)
+            x = after(
+                x, attended, layer.gains[1], layer.norms[1].variance_epsilon, *layer.after, layer.mlp not in skipped
+            )
+        return [*states, body.norm(x)[None]]
+
+    _natively = natively(run)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from specops._library import MAX_POSITIONS
+from specops._library import MAX_POSITIONS, ops
 from specops.runtime import fused, rotary
 from specops.runtime.architecture import Architecture, AttentionLayer, position_limit, unwrapped
 from specops.runtime.float32 import experts, in_float32, natively
@@ -71,8 +71,12 @@ class Runner:
             self.redirects.add(module, "expand_kv", lambda _, __, latent, rope: (torch.cat([latent, rope], -1), latent))
         for module in self.switching:
             self.redirects.add(module, "forward", rotary.by_own_length)
-        for name in architecture.fused:
-            self.redirects.add(self.modules[name], "forward", fused.FusedLayer(self.modules[name]))
+        self.called = [*self.modules.values()]
+        self.bare: fused.FusedBody | None = None
+        if architecture.fused is not None:
+            self.redirects.add(body := self.modules[architecture.fused], "forward", kernels := fused.FusedBody(body))
+            self.bare = kernels if fused.is_bare(model) and not self.switching else None
+            self.called = [*{*self.called} - {*body.layers.modules()}]
 
         parts = operator.attrgetter("_modules", "_parameters", "_forward_pre_hooks", "_forward_hooks")
         self._attributes: list[Any] = [*map(vars, self.modules.values())]
@@ -134,39 +138,48 @@ class Pass:
         self.redirects, self.skipped = runner.redirects, {runner.blocks[layer][half] for layer, half in skip}
         self.visits: Counter[nn.Module] = Counter()
         self.scanned = 0
-        for block in runner.blocks if skip else ():
+
+    @torch.no_grad()
+    def run(self, rows: Tensor | None = None, hidden: Sequence[int] = (), head: bool = True) -> Scored:
+        logits, states = (self._run_bare if self.runner.bare else self._run_model)(rows, bool(hidden), head)
+        return Scored(logits, torch.stack([states[layer][0] for layer in hidden], 1) if hidden else None, self.plan)
+
+    def _run_bare(self, rows: Tensor | None, keeps_states: bool, head: bool) -> tuple[Tensor, Any]:
+        """With nothing of the user's to run, a pass is spared transformers' wrappers: a millisecond, in cold caches."""
+        model, plan = self.runner.model, self.plan
+        x = model.model.embed_tokens.weight[plan.tokens]
+        states = self.runner.bare.run(self, model.model, x, plan.positions[None], keeps_states)  # type: ignore[union-attr]
+        last = states[-1][0] if rows is None else states[-1][0, rows]
+        return ops.linear.default(last, model.lm_head.weight) if head else last, states
+
+    def _run_model(self, rows: Tensor | None, keeps_states: bool, head: bool) -> tuple[Tensor, Any]:
+        runner, plan, count = self.runner, self.plan, len(self.plan.tokens)
+        for block in runner.blocks if self.skipped else ():
             if {block["attention"], block["mlp"]} <= self.skipped:
                 self._replace(block["layer"], lambda _, __, hidden_states, *args, **kwargs: hidden_states)
             elif block["attention"] in self.skipped:
                 self._replace(block["attention"], lambda _, __, hidden_states, *a, **k: (hidden_states * 0, None))
             elif block["mlp"] in self.skipped:
                 self._replace(block["mlp"], lambda _, __, hidden_states: hidden_states * 0)
-
-    def run(self, rows: Tensor | None = None, hidden: Sequence[int] = (), head: bool = True) -> Scored:
-        runner, plan = self.runner, self.plan
         if not head:
             self._replace(runner.inner.get_output_embeddings(), _stop_at_head)
-        options = {"position_ids": plan.positions[None], "cache": self, "use_cache": False, "return_dict": True}
-        count = len(plan.tokens)  # a model that does not know `logits_to_keep` gives that many rows
         kept = rows if rows is not None and len(rows) < count else torch.arange(count, device=runner.device)
-        options |= {"logits_to_keep": kept, "output_hidden_states": bool(hidden)}
+        options = {"input_ids": plan.tokens[None], "position_ids": plan.positions[None], "logits_to_keep": kept}
         if runner.positions < MAX_POSITIONS and not runner.has_scans:  # OPT and its kin would size one by the cache
             options["attention_mask"] = torch.ones_like(plan.tokens[None])
-        with torch.no_grad(), redirected(self, runner.modules.values()), in_float32(runner.device):
+        with redirected(self, runner.called), in_float32(runner.device):
             if plan.images:
-                options["inputs_embeds"] = plan.images.put_in(
-                    runner.inner.get_input_embeddings()(plan.tokens[None])[0]
-                )[None]
+                embeddings = runner.inner.get_input_embeddings()(options.pop("input_ids"))
+                options["inputs_embeds"] = plan.images.put_in(embeddings[0])[None]
             try:
-                output = runner.model(input_ids=None if plan.images else plan.tokens[None], **options)
+                output = runner.model(
+                    **options, cache=self, use_cache=False, return_dict=True, output_hidden_states=keeps_states
+                )
                 logits, states = output.logits[0], output.hidden_states
             except _ReachedHead as reached:
                 logits, states = reached.args[0][0], None
-        if rows is not None and len(logits) == count:
-            logits = logits[rows]
-        return Scored(
-            logits, torch.stack([states[layer][0] for layer in hidden], 1) if states and hidden else None, plan
-        )
+        # A model that does not know `logits_to_keep` gives every row.
+        return logits[rows] if rows is not None and len(logits) == count else logits, states
 
     def _replace(self, module: nn.Module, replacement: Callable[..., Any]) -> None:
         if self.redirects is self.runner.redirects:

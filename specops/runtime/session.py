@@ -28,7 +28,8 @@ class Session:
 
     Args:
         model: a transformers language model. It is the model itself that runs, as it is at each call.
-        strict: whether a token past the model's last position is refused. Otherwise it is read at that position.
+        strict: a loop that makes a session for each batch, and checks its requests' lengths, may turn this off. Then
+            the model must not be rewired meanwhile, and a draft past its last position is read at that position.
     """
 
     def __init__(self, model: Any, *, strict: bool = True) -> None:
@@ -116,7 +117,7 @@ class Session:
             narrow: from the plan, gives a function from a layer and its window to the `View` that it attends to.
             isolate: keeps a NaN in its own node, where it could otherwise spoil the whole tree. It is slower.
         """
-        self.runner = runner = admit(self.runner)
+        self.runner = runner = admit(self.runner) if self.strict else self.runner
         if (runner.architecture.layers, runner.device) != (self.architecture.layers, self.device):
             raise RuntimeError("the model's attention layers or its device have changed: start a new Session")
         plan = trees if isinstance(trees, Plan) else self.plan(trees)
