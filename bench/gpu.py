@@ -67,7 +67,7 @@ STAGES = {
         pytest("python_tests/compilers"),
         pytest("python_tests/ops/test_endurance.py", "-k", "cuda"),
         pytest("python_tests/ops/test_gpu_compilation.py"),
-        pytest("python_tests/decoding", "python_tests/test_gaussian.py"),
+        pytest("python_tests/decoding", "python_tests/runtime", "python_tests/test_gaussian.py"),
     ],
     "scans": [
         *(on_cuda("scans", "-k", kind) for kind in SCAN_KINDS),  # each shape is compiled anew

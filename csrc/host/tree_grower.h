@@ -5,6 +5,7 @@
 #include <memory>
 #include <queue>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "host/predictor.h"
@@ -105,13 +106,15 @@ class TreeGrower {
     for (size_t tree = 0; tree < roots_; ++tree) {
       Context context = nodes_[tree].context;
       for (size_t depth = 0; depth < emitted[tree].size(); context = context.then(emitted[tree][depth++])) {
-        memory_of(nodes_[tree]).predictor.learn(predict(context, nodes_[tree].sequence, int(depth)), emitted[tree][depth]);
+        memory_of(nodes_[tree])
+            .predictor.learn(predict(context, nodes_[tree].sequence, int(depth)), emitted[tree][depth]);
       }
     }
     for (size_t tree = 0; tree < roots_; ++tree) sequences_[nodes_[tree].sequence].append(emitted[tree]);
     std::stable_sort(nodes_.begin(), nodes_.end(), [](const Node& a, const Node& b) { return a.tree < b.tree; });
     // Backwards, so that the likeliest nodes are the newest in a row's running mean.
-    for (size_t row = nodes_.size(); row-- > 0;) memory_of(nodes_[row]).recycler.record(nodes_[row].context, guesses[row]);
+    for (size_t row = nodes_.size(); row-- > 0;)
+      memory_of(nodes_[row]).recycler.record(nodes_[row].context, guesses[row]);
     nodes_.clear();
     roots_ = 0;
   }
@@ -147,7 +150,10 @@ class TreeGrower {
   struct Bud {
     float chance;
     int parent, token;
-    bool operator<(const Bud& other) const { return chance < other.chance; }
+    // Ties go by place, so that a tree does not depend on what else is in the queue.
+    bool operator<(const Bud& other) const {
+      return std::tie(chance, other.parent, other.token) < std::tie(other.chance, parent, token);
+    }
   };
 
   std::vector<Predictor::Candidate> predict(const Context& context, int sequence, int depth) const {

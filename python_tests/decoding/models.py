@@ -128,6 +128,6 @@ class Recorder(Wrapper):
         self.drafts = []
 
     def propose(self, requests):
-        drafts = self.drafter.propose(requests)
+        drafts = super().propose(requests)
         self.drafts += [(request.tokens.copy(), draft) for request, draft in zip(requests, drafts, strict=True)]
         return drafts

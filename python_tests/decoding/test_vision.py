@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import specops
+from bench.architectures import OffTheFirstBranch
+from bench.tiny_models import tiny_multimodal
 from python_tests.decoding.models import Oracle, byte_tokenizer, tiny, tokens_of
 from python_tests.decoding.vision_models import (
     IMAGE_TOKEN,
@@ -13,6 +15,8 @@ from python_tests.decoding.vision_models import (
     split,
     tiny_vision,
 )
+from python_tests.ops.test_torch import DEVICES
+from specops.dream import DreamDrafter
 from specops.runtime.loading import encode
 
 
@@ -71,6 +75,28 @@ def test_features_stand_for_their_images_which_change_the_text():
     assert prompts[0] == prompts[1] and texts[0] != texts[1]
     features = [decoder.embed_images(inputs) for inputs in reversed(images)]
     assert tokens_of(decoder.generate(prompts, 12, images=features)) == texts[::-1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gemma_3_attends_both_ways_inside_an_image(device):
+    """The window is narrower than an image, and the chunks of the prefill would end inside them."""
+    model, batch = tiny_multimodal("gemma3", mm_tokens_per_image=16).to(device), []
+    image = [model.config.image_token_id] * 16
+    for ids, count in (([20, 21, 22, *image, 30, *image, 31, 32], 2), ([40, 41], 0), ([*image, 50], 1)):
+        inputs = {"input_ids": torch.tensor([ids]), "token_type_ids": torch.tensor([ids]) == image[0]}
+        batch.append(inputs | {"pixel_values": 3 * torch.randn(count, 3, 32, 32)} if count else inputs)
+    expected, (prompts, images) = [greedy_with(model, inputs, 12) for inputs in batch], split(batch)
+    causal = {name: value for name, value in batch[0].items() if name != "token_type_ids"}
+    assert greedy_with(model, causal, 12) != expected[0]
+    for drafter in (OffTheFirstBranch(expected), DreamDrafter(model)):
+        assert tokens_of(specops.Decoder(model, drafter).generate(prompts, 12, images=images)) == expected
+    inputs = {name: value.to(device) for name, value in batch[0].items()}
+    assert (
+        model.generate(**inputs, max_new_tokens=12, custom_generate=specops.generate)[0, -12:].tolist() == expected[0]
+    )
+    del inputs["token_type_ids"]
+    with pytest.raises(ValueError, match="images without token_type_ids"):
+        model.generate(**inputs, max_new_tokens=12, custom_generate=specops.generate)
 
 
 def test_a_seed_gives_one_text_with_a_draft_model_that_sees_no_image():

@@ -1,6 +1,11 @@
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv("SPECOPS_PIPELINE_KEY", "not from the user's home folder")
+
+
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     """Three saved models, each more like the last than the one before."""

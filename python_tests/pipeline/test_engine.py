@@ -81,6 +81,12 @@ def test_a_fork_chooses_as_if_each_branch_were_the_text(model_type, sampling, mo
     assert engine.advance(text, []) == [pytest.approx(started(model, sampling).advance(text, [])[0], abs=1e-3)]
 
 
+def test_the_last_stage_applies_penalties_and_biases():
+    target = tiny()
+    sampling = dict(repetition_penalty=1.5, frequency_penalty=0.4, logit_bias={7: 2.0}, suppress_tokens=[3, 4])
+    assert check_text([blurred(target, 0.03), target], sampling, seed=3) < 30
+
+
 def test_a_pass_reads_only_what_is_new():
     engine, (text,), rows = started(tiny(), {}), prompts(20), []
     engine.advance(text[:-1], [])

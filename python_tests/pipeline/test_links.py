@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from python_tests.pipeline.watching import until
 from specops.pipeline._mesh import Mesh
+from specops.pipeline._processes import _shared_key
 from specops.pipeline._setup import Setup
 from specops.pipeline._stage import Branch, Job, State
 from specops.pipeline._watch import Watch
@@ -19,27 +20,53 @@ from specops.pipeline._wire import FOREVER, FRAME, DeviceWire, Wire
 class GlooLanes(DeviceWire):
     """NCCL's way of carrying, with gloo in its place."""
 
-    def __init__(self, store, rank, patience=60):
-        super().__init__(store, rank, "cpu", patience)
+    def __init__(self, store, rank, key, patience=60):
+        super().__init__(store, rank, key, "cpu", patience)
 
     def _lane(self, store, rank):
         return dist.ProcessGroupGloo(store, rank, 2, FOREVER)
 
 
-def both_ends(kind, monkeypatch):
+def both_ends(kind, monkeypatch, keys=("a key",) * 2):
     monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", "lo")
     with ThreadPoolExecutor(2) as pool:
-        return [*pool.map(kind, [dist.HashStore()] * 2, (0, 1))]
+        return [*pool.map(kind, [dist.HashStore()] * 2, (0, 1), keys)]
 
 
 @pytest.mark.parametrize("kind", [Wire, GlooLanes])
 def test_messages_of_any_length_cross_both_ways_at_once(kind, monkeypatch):
     wires = both_ends(kind, monkeypatch)
-    messages = [["x" * size for size in (0, *range(FRAME - 12, FRAME - 7), 100_000)], [[2**63, None, 0.1]] * 7]
+    messages = [
+        ["x" * size for size in (0, *range(FRAME // 2 + 30, FRAME // 2 + 80, 10), 100_000)],
+        [[2**63, None, 0.1]] * 7,
+    ]
     with ThreadPoolExecutor(4) as pool:
         sent = pool.map(lambda wire, some: [*map(wire.send, some)], wires, messages)
         assert [*pool.map(lambda wire: [wire.receive() for _ in range(7)], wires)] == messages[::-1]
         assert len([*sent]) == 2
+
+
+@pytest.mark.parametrize("kind", [Wire, GlooLanes])
+def test_a_peer_without_the_key_is_refused_and_can_read_nothing(kind, monkeypatch):
+    stranger, ours = both_ends(kind, monkeypatch, ("another key", "a key"))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(stranger.send, 0)
+        with pytest.raises(PermissionError, match="does not have this pipeline's key"):
+            ours.greet()
+        pool.submit(ours.send, ["a private prompt"])
+        assert b"private" not in stranger._get(FRAME)
+
+
+def test_ranks_on_one_machine_share_a_private_key_and_others_must_be_given_one(monkeypatch, tmp_path):
+    monkeypatch.delenv("SPECOPS_PIPELINE_KEY")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with ThreadPoolExecutor() as pool:
+        (key,) = {*pool.map(_shared_key, [True] * 8)}
+    assert len(key) == 64 and (tmp_path / ".cache/specops/pipeline.key").stat().st_mode & 0o077 == 0
+    with pytest.raises(ValueError, match="set SPECOPS_PIPELINE_KEY on every machine"):
+        _shared_key(False)
+    monkeypatch.setenv("SPECOPS_PIPELINE_KEY", "sixteen letters.")
+    assert _shared_key(False) == "sixteen letters."
 
 
 def test_a_device_call_is_given_up_when_its_peer_stalls(monkeypatch):

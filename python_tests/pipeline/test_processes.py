@@ -100,7 +100,9 @@ def test_a_pipeline_outlasts_dropped_streams_and_nans_but_not_its_last_stage(sig
     with pytest.raises(FloatingPointError, match=r"the last stage \(last\) cannot go on with prompts\[1\]: NaN"):
         front.generate([[1], [1]], 9, seed=[0, faults.LAST_NAN])
     answer = alone(Job(1, [1], 10, 4))
-    assert [(r.tokens, r.steps) for r in front.generate([[1]] * 2, 9, stop_tokens=[answer[3]])] == [(answer[:4], 3)] * 2
+    assert [(r.tokens, r.steps) for r in front.generate([[1]] * 2, 9, stop_tokens=[answer[3]], seed=[0, 0])] == [
+        (answer[:4], 3)
+    ] * 2
     assert front.generate([[1]], 0)[0].tokens == []
     with pytest.raises(ValueError, match=r"prompts\[1\] must hold at least one token"):
         front.stream([[1], []], 9)
@@ -109,6 +111,12 @@ def test_a_pipeline_outlasts_dropped_streams_and_nans_but_not_its_last_stage(sig
         with pytest.raises(ChildProcessError, match=r"the last stage \(last\) died of signal 9"):
             decode(front, midway=children[1].kill)
         assert not any(is_alive(child.pid) for child in children.values())
+
+
+def test_threads_that_share_a_pipeline_each_get_their_own_text():
+    with Front(setups_of("sound", "last"), 4, 0) as front, ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda first: front.generate([[first]], 30)[0].tokens, range(4))
+        assert [*results] == [alone(Job(1, [first], 31, 4)) for first in range(4)]
 
 
 def test_a_last_stage_that_cannot_load_is_an_error_and_leaves_nothing(signal_at_birth):
@@ -120,7 +128,7 @@ def test_a_last_stage_that_cannot_load_is_an_error_and_leaves_nothing(signal_at_
 
 
 def test_a_pipeline_that_is_dropped_ends_its_stages(signal_at_birth, monkeypatch):
-    monkeypatch.setattr(Front, "_receive", lambda front: {})  # no need to wait for it to load
+    monkeypatch.setattr(Front, "_receive", lambda front: {"target": [1, 1, {}]})  # no need to wait for it to load
     signals, children = signal_at_birth
     signals[0] = signal.SIGSTOP
     front = Front(setups_of("last"), 4, 0)

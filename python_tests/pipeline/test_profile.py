@@ -81,12 +81,12 @@ def test_it_picks_a_smaller_window_for_dear_drafts_and_branches_for_an_idle_draf
     ("call", "message"),
     [
         (lambda: Profile([], {}), "the length of seconds must be from 1 to 8"),
-        (lambda: Profile([0], {}), "each of seconds must be a number from"),
+        (lambda: Profile([0], {}), "each of seconds must be a finite number, above 0"),
         (lambda: Profile([float("nan")], {}), "each of seconds"),
         (lambda: Profile([1, 2], [0.5]), "acceptance must map pairs"),
         (lambda: Profile([1, 2, 3], {(0, 1): 0.5, (0, 2): 0.5}), "[(0, 1), (1, 2)] among them"),
         (lambda: Profile([1, 2], {(0, 1): 0.5, (1, 0): 0.5}), "i < j < 2"),
-        (lambda: Profile([1, 2], {(0, 1): 80}), "each rate must be a number from 0 to 1"),
+        (lambda: Profile([1, 2], {(0, 1): 80}), "each rate must be a finite number, 0 or more, up to 1"),
         (lambda: Profile([1], {}, [0, 0]), "the length of per_draft"),
         (lambda: Profile([1], {}, [-1]), "each of per_draft"),
         (lambda: Profile([1, 2], {(0, 1): 0.5}).predict([0]), "end with the last one, 1"),
@@ -103,7 +103,7 @@ def test_it_measures_the_rates_that_transformers_shows_and_the_times_that_the_cl
     clock, advance, threads = [0.0], ModelEngine.advance, torch.get_num_threads()
 
     def timed(engine, text, drafts):
-        clock[0] += 1000 if not engine.cached else torch.get_num_threads() + len(drafts) / 8
+        clock[0] += 1000 if not engine.session.tokens else torch.get_num_threads() + len(drafts) / 8
         return advance(engine, text, drafts)
 
     monkeypatch.setattr(ModelEngine, "advance", timed)

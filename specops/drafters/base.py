@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specops.controllers._base import Controller
 from specops.controllers._limits import UNLIMITED, Limits
-from specops.runtime.draft import Draft
+from specops.runtime.draft import Draft, check_drafts
 from specops.runtime.plan import Watcher
 from specops.runtime.request import Request
 from specops.runtime.sampler import Sampler
@@ -78,7 +78,7 @@ class NoDrafter(Drafter):
 
 
 class Wrapper(Drafter):
-    """Hands every hook but `propose` and `observe` to the drafter inside it."""
+    """Hands every hook to the drafter inside it."""
 
     def __init__(self, drafter: Drafter) -> None:
         self.drafter, self.uses_session = drafter, drafter.uses_session
@@ -93,8 +93,14 @@ class Wrapper(Drafter):
     def start(self, requests: Sequence[Request]) -> None:
         self.drafter.start(requests)
 
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        return propose_under(self.drafter, requests, self.limits, self.controllers)
+
     def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:
         self.drafter.observe_paths(paths)
+
+    def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
+        self.drafter.observe(emitted, logits)
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
         self.drafter.observe_hidden(requests, states)
@@ -119,6 +125,25 @@ class Learnt(Generic[State]):
 
     def __getitem__(self, request: Request) -> State:
         return self.states[request.group]
+
+
+def propose_under(
+    drafter: Drafter, requests: Sequence[Request], limits: Limits, controllers: Sequence[Controller]
+) -> Sequence[Draft]:
+    """The drafter's proposal, cut to the limits."""
+    drafter.limits, drafter.controllers = limits, controllers
+    try:
+        proposed = drafter.propose(requests)
+    finally:  # it may serve other decoders too
+        drafter.limits, drafter.controllers = UNLIMITED, ()
+    check_drafts(proposed, len(requests))
+    drafts = proposed if limits == UNLIMITED else limits.cut(proposed)
+    if drafter.observes_logits and any(before is not after for before, after in zip(proposed, drafts, strict=True)):
+        raise ValueError(
+            f"{type(drafter).__name__} observes a row of logits for each draft token, so the loop cannot cut its "
+            "drafts to a controller's limits: let its propose return self.limits.cut(drafts)"
+        )
+    return drafts
 
 
 def drafted_prefill(session: Session, drafter: Drafter, requests: Sequence[Request], sampler: Sampler) -> StepResult:

@@ -9,28 +9,9 @@ from torch import Tensor
 
 from specops.controllers._base import Controller, Outcome, Step
 from specops.controllers._limits import UNLIMITED, Limits
-from specops.drafters.base import Drafter, Wrapper
-from specops.runtime.draft import Draft, check_drafts
+from specops.drafters.base import Drafter, Wrapper, propose_under
+from specops.runtime.draft import Draft
 from specops.runtime.request import Request
-
-
-def propose_under(
-    drafter: Drafter, requests: Sequence[Request], limits: Limits, controllers: Sequence[Controller]
-) -> Sequence[Draft]:
-    """The drafter's proposal, cut to the limits."""
-    drafter.limits, drafter.controllers = limits, controllers
-    try:
-        proposed = drafter.propose(requests)
-    finally:  # it may serve other decoders too
-        drafter.limits, drafter.controllers = UNLIMITED, ()
-    check_drafts(proposed, len(requests))
-    drafts = proposed if limits == UNLIMITED else limits.cut(proposed)
-    if drafter.observes_logits and any(before is not after for before, after in zip(proposed, drafts, strict=True)):
-        raise ValueError(
-            f"{type(drafter).__name__} observes a row of logits for each draft token, so the loop cannot cut its "
-            "drafts to a controller's limits: let its propose return self.limits.cut(drafts)"
-        )
-    return drafts
 
 
 class Controlled(Wrapper):

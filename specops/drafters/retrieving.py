@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import pad_sequence
 from specops._checks import whole_number
 from specops.drafters.auto import AutoDrafter
 from specops.drafters.base import Drafter, Wrapper
-from specops.drafters.controlled import propose_under
 from specops.drafters.corpus import LONGEST_MATCH, Corpus
 from specops.drafters.named import make_drafter
 from specops.ops.candidates import tree_merge, tree_select
@@ -59,7 +58,7 @@ class RetrievalDrafter(Wrapper):
         super().start(requests)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        own = propose_under(self.drafter, requests, self.limits, self.controllers)
+        own = super().propose(requests)
         trees = [
             torch.tensor([(0, -1), *zip(each.tokens, (above + 1 for above in each.checked_parents()), strict=True)])
             for each in own
@@ -75,7 +74,7 @@ class RetrievalDrafter(Wrapper):
             else None,
         )
         # Its own nodes outrank the rest and come first, so they are all kept, and in their merged places.
-        scores, tokens, parents, places = tree_merge(torch.ones(tokens.shape), tokens, parents, *retrieved)
+        scores, tokens, parents, places = tree_merge(torch.ones_like(tokens).float(), tokens, parents, *retrieved)
         most = min(scores.shape[1], self.limits.nodes)
         tokens, parents, cu_nodes, _ = tree_select(scores, tokens, parents, most, batch_budget=self.limits.budget)
         self.places = [row[: len(tree)].tolist() for row, tree in zip(places, trees, strict=True)]

@@ -99,9 +99,9 @@ def as_sequences(runs: list[list[list[int]]], scores: list[list[float]], vocabul
     """Each request's runs of tokens, with one score a run, as the `[B, S, L]` scores and tokens of `tree_merge`."""
     length = max((len(run) for own in runs for run in own), default=0)
     tokens = torch.full((len(runs), max(map(len, runs)), length), -1)
-    worth = torch.full(tokens.shape[:2], -math.inf)
+    worth = torch.full(tokens.shape[:2], -math.inf, dtype=torch.float32)
     for request, (own, values) in enumerate(zip(runs, scores, strict=True)):
         if own:
             tokens[request, : len(own)] = torch.tensor([run + [-1] * (length - len(run)) for run in own])
-            worth[request, : len(own)] = torch.tensor(values)
+            worth[request, : len(own)] = worth.new_tensor(values)
     return worth[..., None].expand(tokens.shape), tokens.where(tokens < vocabulary, -1)

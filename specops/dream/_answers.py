@@ -95,7 +95,7 @@ class Recorder(Drafter):
         seen = (
             (images.places, images.features.bfloat16(), self.scores.of(request.index, images))
             if images
-            else (tokens[:0], prompt[:0], torch.empty(0))
+            else (tokens[:0], prompt[:0], torch.empty(0, dtype=torch.float32))
         )
         columns = tokens, torch.cat([prompt, features]), inner, likely, chances, *seen
         return Answer(*(column.to("cpu", copy=True) for column in columns))

@@ -39,7 +39,9 @@ def predict(network: Network, examples: Sequence[Example], noise: torch.Generato
     positions = torch.cat([torch.arange(length, device=network.mean.device) for length in lengths])
     before = torch.cat([shifted(network, example.features[:-1]) for example in examples])
     if noise:
-        before = before + NOISE * network.spread * torch.randn(before.shape, generator=noise).to(before.device)
+        before = before + NOISE * network.spread * torch.randn(before.shape, generator=noise, dtype=torch.float32).to(
+            before.device
+        )
 
     def attend_in_one(*qkv: Tensor) -> Tensor:
         q, k, v = (each.transpose(0, 1)[None] for each in qkv)

@@ -60,7 +60,7 @@ def normalised(x: Tensor) -> Tensor:
 class Projection(nn.Module):
     def __init__(self, inputs: int, outputs: int, gain: float = 0.5) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(outputs, inputs) * gain * inputs**-0.5)
+        self.weight = nn.Parameter(torch.randn(outputs, inputs, dtype=torch.float32) * gain * inputs**-0.5)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -143,7 +143,9 @@ class Network(nn.Module):
 
         `inputs` are the tokens' embeddings in the target, or image features. `before` are the features before them.
         """
-        rates = torch.logspace(0, 2 / HEAD_DIM - 1, HEAD_DIM // 2, ROTARY_BASE, device=inputs.device)
+        rates = torch.logspace(
+            0, 2 / HEAD_DIM - 1, HEAD_DIM // 2, ROTARY_BASE, dtype=torch.float32, device=inputs.device
+        )
         turns = torch.exp(1j * (positions[:, None, None] * rates))
         inner = self.first(normalised(inputs), turns, attend, 0)
         if self.cross:

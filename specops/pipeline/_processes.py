@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import itertools
 import json
 import os
 import queue
+import secrets
 import signal
 import socket
 import subprocess
@@ -13,6 +15,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 from specops._messages import note
@@ -28,6 +31,7 @@ if os.getppid() == int(parent):
     from specops.pipeline._worker import main
     main(arguments)
 """
+KEY = "SPECOPS_PIPELINE_KEY"  # it travels in the environment, which other users cannot read
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 # Or torch would end a whole process, the last stage's too, over one failed link.
 NCCL = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
@@ -44,6 +48,22 @@ def meeting_files(count: int) -> Iterator[dict[str, Any]]:
             os.close(descriptor)
 
 
+def _shared_key(is_local: bool) -> str:
+    """For the stages of torchrun's ranks: the user's own, or on one machine one from a file that only they can read."""
+    if len(key := os.environ.get(KEY, "")) >= 16:
+        return key
+    if key or not is_local:
+        raise ValueError(
+            f"set {KEY} on every machine to the same secret of 16 characters or more, for the stages' links"
+        )
+    (folder := Path.home() / ".cache" / "specops").mkdir(parents=True, exist_ok=True)
+    with open(os.open(folder / "pipeline.key", os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not (key := file.read()):
+            file.write(key := secrets.token_hex())
+    return key
+
+
 class Processes:
     def __init__(self, setups: Sequence[Setup], place: dict[str, Any], is_local: bool) -> None:
         self.children: dict[int, subprocess.Popen[bytes]] = {}
@@ -52,6 +72,7 @@ class Processes:
         self.threads: list[threading.Thread] = []
         self._is_ending, self._owner = False, os.getpid()
         environment = os.environ | NCCL | (LOOPBACK if is_local else {})
+        environment[KEY] = secrets.token_hex() if "files" in place else _shared_key(is_local)
         try:
             for setup in setups:
                 started: Future[None] = Future()

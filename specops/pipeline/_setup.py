@@ -1,6 +1,7 @@
 """What each stage's process is to be, and the checks that can be made before any starts."""
 
 import dataclasses
+import importlib.util
 import math
 import numbers
 import os
@@ -92,6 +93,8 @@ def check_devices(setups: Sequence[Setup]) -> None:
     """Of stages that are to run on this machine."""
     if not dist.is_available() or not dist.is_gloo_available():
         raise ValueError("a pipeline needs a torch that was built with torch.distributed and gloo")
+    if not importlib.util.find_spec("cryptography"):
+        raise ValueError("a pipeline needs the cryptography package, for its links: run `pip install cryptography`")
     if setups[0].backend == "nccl" and len({setup.device for setup in setups}) < len(setups):
         raise ValueError("NCCL needs a different GPU for each stage: use gloo, with which they can share one")
     for setup in setups:

@@ -1,26 +1,41 @@
-"""JSON between two stages, on process groups of their own: one peer's death or timeout then spoils no other's."""
+"""JSON between two stages, on process groups of their own: one peer's death or timeout then spoils no other's.
 
+Whoever can reach a stage's listener first gets its link. So every message is encrypted and signed with a key.
+"""
+
+import base64
 import datetime
+import hashlib
 import json
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from cryptography.fernet import Fernet, InvalidToken
 from torch import Tensor
 
 FOREVER = datetime.timedelta(days=3650)  # an idle link is no fault, and a timeout would close it
 FRAME = 512  # bytes. Most messages fit, with their length, and so take one trip
+MOST_BYTES = 1 << 28  # in a message: a prompt of ten million tokens
 
 
 class Wire:
     """Every call may block for good. One thread may send while another receives."""
 
-    def __init__(self, store: Any, rank: int) -> None:
-        self.peer = 1 - rank
+    def __init__(self, store: Any, rank: int, key: str) -> None:
+        self.peer, self.cipher = 1 - rank, Fernet(base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest()))
         self.group: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, 2, FOREVER)
 
+    def greet(self) -> None:
+        """Raises unless the other end has the key."""
+        for sender in (0, 1):
+            if sender != self.peer:
+                self.send(sender)
+            elif self.receive() != sender:
+                raise PermissionError("its greeting is not its own")
+
     def send(self, message: Any) -> None:
-        body = json.dumps(message, separators=(",", ":")).encode()
+        body = self.cipher.encrypt(json.dumps(message, separators=(",", ":")).encode())
         data = (len(body).to_bytes(8, "little") + body).ljust(FRAME, b"\0")
         both = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         self._put(both[:FRAME])
@@ -30,9 +45,12 @@ class Wire:
     def receive(self) -> Any:
         data = self._get(FRAME)
         end = 8 + int.from_bytes(data[:8], "little")
-        if end > FRAME:
+        if FRAME < end <= MOST_BYTES:
             data += self._get(end - FRAME)
-        return json.loads(data[8:end])
+        try:
+            return json.loads(self.cipher.decrypt(bytes(data[8:end])))
+        except InvalidToken:
+            raise PermissionError("it does not have this pipeline's key") from None
 
     def _put(self, data: Tensor) -> None:
         self.group.send([data], self.peer, 0).wait()
@@ -50,8 +68,8 @@ class DeviceWire(Wire):
     between messages, and one that outlasts `patience` is aborted, with its link.
     """
 
-    def __init__(self, store: Any, rank: int, device: str, patience: float) -> None:
-        super().__init__(store, rank)
+    def __init__(self, store: Any, rank: int, key: str, device: str, patience: float) -> None:
+        super().__init__(store, rank, key)
         self.device, self.patience = torch.device(device), datetime.timedelta(seconds=patience)
         # A communicator runs its calls in order, so each direction has its own.
         self.lanes = [self._lane(dist.PrefixStore(f"from {sender}", store), rank) for sender in (0, 1)]

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from specops._messages import note
 from specops.pipeline._mesh import Mesh
+from specops.pipeline._processes import KEY
 from specops.pipeline._setup import Setup
 from specops.pipeline._stage import Engine, Job, Stage, State
 from specops.pipeline._watch import Watch
@@ -64,10 +65,16 @@ def connect(setup: Setup, place: dict[str, Any], peer: int) -> Wire:
     store.set(f"here {rank}", "")
     while not store.check([f"here {1 - rank}"]):  # however late it is; a store's own wait would poll far harder
         time.sleep(0.05)
-    if setup.backend == "gloo":
-        return Wire(store, rank)
-    torch.cuda.set_device(setup.device)  # for this thread
-    return DeviceWire(store, rank, setup.device, setup.patience)
+    if setup.backend == "nccl":
+        torch.cuda.set_device(setup.device)  # for this thread
+    end = store, rank, os.environ[KEY]
+    wire = Wire(*end) if setup.backend == "gloo" else DeviceWire(*end, setup.device, setup.patience)
+    try:
+        wire.greet()
+    except PermissionError as error:
+        note(f"specops: what answered for {setup.name(peer)} is refused: {error}")
+        raise
+    return wire
 
 
 def draft(setup: Setup, engine: Engine, mesh: Mesh) -> None:

@@ -14,7 +14,7 @@ def _coded(matrix: Tensor) -> list[Tensor]:
     zero = matrix.amin(-1, keepdim=True) + nan_or_zero
     # By a tensor: on a GPU, torch divides by a number through its reciprocal.
     scale = (matrix.amax(-1, keepdim=True) + nan_or_zero - zero) / zero.new_full((), 15)
-    level = (matrix - zero) * torch.where(scale >= torch.finfo().tiny, 1 / scale, 0)
+    level = (matrix - zero) * torch.where(scale >= torch.finfo(torch.float32).tiny, 1 / scale, 0)
     upper = level.round()
     lower = (16 * (level - upper)).round().clamp(max=7) + 8
     shifts = torch.arange(0, 32, 4, device=matrix.device)[:, None]

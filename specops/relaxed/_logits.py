@@ -84,5 +84,5 @@ def _law(logits: Tensor, temperature: Tensor) -> Tensor:
     """As `verify` would draw: logits of +inf share the mass, and a greedy tie goes to the lowest id."""
     top, argmax = logits.max(1, keepdim=True)
     tempered = torch.where(logits == math.inf, 0, (logits - top) / temperature).softmax(1)
-    greedy = torch.zeros_like(logits).scatter(1, argmax, torch.where(top > -math.inf, 1, math.nan))
+    greedy = torch.zeros_like(logits).scatter(1, argmax, torch.ones_like(top).where(top > -math.inf, math.nan))
     return torch.where(temperature > 0, tempered, greedy)

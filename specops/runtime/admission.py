@@ -21,10 +21,10 @@ from specops.runtime.plan import Plan
 from specops.runtime.redirect import original
 from specops.runtime.runner import Pass, Runner
 
-PARENTS, PATHS = [-1, 0, 0, 1, 2, 3, 4], [[0, 1, 3, 5], [0, 2, 4, 6]]
+PARENTS, PATHS = [-1, 0, 0, 1, 2], [[0, 1, 3], [0, 2, 4]]
 FAR = 2**22  # the position of one more row, which must change no other
 TRIES = 4  # sets of tokens, in case one holds a token whose embedding is not finite
-# Of a row's error over its logits' spread. A CPU computes in float32, and a GPU may in bfloat16.
+# Of a row's error over the size of its logits. A CPU computes in float32, and a GPU may in bfloat16.
 TOLERANCE = {"cpu": 3e-4, "cuda": 0.1}
 REMEMBERED = 4  # states of one model, such as with an adapter and without
 UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window"}  # the mask, and not this last one, tells the window
@@ -63,18 +63,20 @@ def _structure(model: Any) -> list[Any]:
 def _probe(model: Any) -> Architecture:
     runner = Runner(model, Architecture())
     name = type(runner.inner).__name__
-    tokens, expected = _own_logits(runner, name)
+    paths = torch.tensor(PATHS)[:, : runner.positions]
+    tokens, expected = _own_logits(runner, name, paths)
+    is_finite = expected.isfinite()  # a model may rule tokens out
+    is_proven = bool(is_finite.any(1).all())
 
     def matches(active: Pass) -> bool:
-        active.isolate = not expected.isfinite().any(2).all()
-        logits = active.run().logits[1:][torch.tensor(PATHS)[:, : runner.positions]].float()
-        is_finite = expected.isfinite()  # a model may rule tokens out
+        active.isolate = not is_proven
+        logits = active.run().logits[[*(2 + paths).flatten().tolist(), 1]].float()
         ours, theirs = logits.where(is_finite, 0), expected.where(is_finite, 0)
-        return bool(((ours - theirs).norm(dim=2) <= TOLERANCE[runner.device.type] * theirs.norm(dim=2)).all())
+        return bool(((ours - theirs).norm(dim=1) <= TOLERANCE[runner.device.type] * theirs.norm(dim=1)).all())
 
     def plan() -> Plan:
-        trees = {"far": (tokens[:1], [-1]), "tree": (tokens, PARENTS)}
-        made = Plan.of(Cache(runner.device), trees, [0, 0], runner.positions - 1, is_recurrent=True)
+        trees = {"far": (tokens[-1:], [-1]), "alone": (tokens[-1:], [-1]), "tree": (tokens[:-1], PARENTS)}
+        made = Plan.of(Cache(runner.device), trees, [0, 0, 0], runner.positions - 1, is_recurrent=True)
         made.positions[0] = min(runner.positions - 1, FAR)
         return made
 
@@ -88,28 +90,27 @@ def _probe(model: Any) -> Architecture:
         added = [key or "the model" for key, module in runner.modules.items() if not fused.is_stock(module)]
         suspects = f". It has hooks or code of other packages on {', '.join(added):.200}" * bool(added)
         raise unsupported(name, f"on a tree of tokens it does not give the logits of its own forward{suspects}")
-    found = Architecture(
-        tuple(survey.found), survey.scanned > 0, expected.shape[2], bool(expected.isfinite().any(2).all())
-    )
+    found = Architecture(tuple(survey.found), survey.scanned > 0, expected.shape[1], is_proven)
     body = next((key for key, module in runner.modules.items() if fused.can_fuse(module)), None)
     quicker = dataclasses.replace(found, fused=body)
     return quicker if body and runner.device.type == "cpu" and matches(Pass(Runner(model, quicker), plan())) else found
 
 
-def _own_logits(runner: Runner, name: str) -> tuple[list[int], Tensor]:
-    """A tree's tokens, and what the model makes of its paths."""
+def _own_logits(runner: Runner, name: str, paths: Tensor) -> tuple[list[int], Tensor]:
+    """A tree's tokens and one more, and the model's own logits along the tree's paths and for that one by itself."""
     log, rng = logging.getLogger("transformers"), random.Random(0)
     level = log.level
     log.setLevel(logging.ERROR)  # or it would warn that its own scans are slow, which only this call runs
     try:
-        vocabulary = runner.inner.config.get_text_config(decoder=True).vocab_size
+        forward = functools.partial(runner.by_itself, runner.model, use_cache=False, return_dict=True)
+        count, vocabulary = len(PARENTS) + 1, runner.inner.config.get_text_config(decoder=True).vocab_size
         for _ in range(TRIES):
-            tokens = (rng.sample(range(vocabulary), min(vocabulary, len(PARENTS))) * len(PARENTS))[: len(PARENTS)]
-            paths = torch.tensor(tokens, device=runner.device)[torch.tensor(PATHS)[:, : runner.positions]]
-            logits = runner.by_itself(runner.model, input_ids=paths, use_cache=False, return_dict=True).logits.float()
-            if logits.isfinite().any(2).all():
+            tokens = (rng.sample(range(vocabulary), min(vocabulary, count)) * count)[:count]
+            ids = torch.tensor(tokens, device=runner.device)
+            logits = torch.cat([forward(input_ids=each).logits.flatten(0, 1) for each in (ids[paths], ids[None, -1:])])
+            if logits.isfinite().any(1).all():
                 break
-        return tokens, logits
+        return tokens, logits.float()
     except Exception as error:
         raise unsupported(name, f"its own forward fails on token ids alone ({_brief(error)})") from error
     finally:

@@ -45,7 +45,7 @@ def audit_gaussian(
     counts = torch.zeros(len(events) + 1, dtype=torch.int64)
     for first in range(0, samples, BATCH):
         count = min(BATCH, samples - first)
-        drafts = laws[0] + laws[1] * torch.randn(count, size, generator=generator)
+        drafts = laws[0] + laws[1] * torch.randn(count, size, generator=generator, dtype=torch.float32)
         arguments = drafts, *laws[:, None].repeat(1, count, 1), torch.randint(2**62, (count,), generator=generator)
         tokens = verifier(*(argument.to(device) for argument in arguments))
         if not isinstance(tokens, Tensor) or tokens.shape != drafts.shape:
@@ -53,7 +53,7 @@ def audit_gaussian(
         bins = (torch.special.ndtr((tokens.cpu().double() - laws[2]) / laws[3]) * BINS).T
         happened = [torch.stack([bins[dim] < cut for dim, cut in event]).all(0).sum() for event in events]
         counts += torch.stack([*happened, (~tokens.cpu().isfinite()).any(1).sum()])
-    expected = torch.tensor([*(math.prod(cut / BINS for _, cut in event) for event in events), 0])
+    expected = torch.tensor([*(math.prod(cut / BINS for _, cut in event) for event in events), 0], dtype=torch.float32)
 
     def describe(index: int) -> str:
         if index == len(events):

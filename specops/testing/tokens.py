@@ -55,7 +55,7 @@ class Step:
             "parents": self.parents.repeat(requests),
             "cu_nodes": torch.arange(requests + 1, device=self.tokens.device) * nodes,
             "max_len": nodes,
-            "temperature": torch.ones(requests, device=self.tokens.device),
+            "temperature": torch.ones(requests, dtype=torch.float32, device=self.tokens.device),
             "seeds": self.seeds,
             "positions": self.positions,
         }
