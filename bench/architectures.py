@@ -14,7 +14,7 @@ import specops
 from bench.tiny_models import CAUSAL_TYPES, MULTIMODAL_TYPES, PLAIN_TOKENS, tiny_model, tiny_multimodal
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
-HEADING = "## Every type"
+MARK = "`python -m bench.architectures` wrote"
 PROMPT_LENGTHS, NEW_TOKENS = (21, 2, 37), 29
 RIGHT = "gives transformers' tokens"
 
@@ -107,9 +107,9 @@ def main():
     if failed := [names for each in found.values() for result, names in each.items() if result.startswith("FAILED")]:
         raise SystemExit(f"wrong or crashed: {failed}")
     if not only:
-        version = f"`python -m bench.architectures` wrote this part, with transformers {transformers.__version__}.\n"
+        version = f"{MARK} these tables, with transformers {transformers.__version__}.\n"
         tables = [table(title, each) for title, each in found.items()]
-        PAGE.write_text("\n".join([PAGE.read_text().partition(HEADING)[0] + HEADING, "", version, *tables]))
+        PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + version, *tables]))
 
 
 if __name__ == "__main__":

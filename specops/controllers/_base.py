@@ -27,9 +27,11 @@ class Level:
     nodes: int  # that each tree may keep, with its root
     # These three are of the most valuable node that was read for each request.
     hidden: Tensor  # [B, H]
-    entropy: Tensor  # [B]: of the law after it, in nats
-    probabilities: Tensor  # [B, 10]: that law's highest, falling; when sampling, among the best under the noise
-    values: Tensor  # [B, M]: of all guesses so far, in the order scored; 0 for those dropped
+    entropy: Tensor  # [B]: of the distribution after it, in nats
+    probabilities: (
+        Tensor  # [B, 10]: that distribution's highest, falling; when sampling, among the best under the noise
+    )
+    values: Tensor  # [B, M]: of all draft tokens so far, in the order scored; 0 for those dropped
     newest: int  # how many of them this level scored
     frontier: Tensor  # [B]: the highest value among the nodes that would be read next
 
@@ -51,7 +53,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Controller:
-    """Decides how much is drafted, and so changes the speed but not the text's law. Every callback is optional.
+    """Decides how much is drafted, and so changes the speed but not the text's distribution. All parts are optional.
 
     Args:
         limits: before drafting, gives the step's `Limits`.

@@ -15,7 +15,7 @@ ACCEPTANCE_MEMORY, TIME_MEMORY = 0.9, 0.98
 
 
 def tetris(budget: int) -> Controller:
-    """TETRIS: of all that is drafted for a batch, verifies only the `budget` likeliest guesses."""
+    """TETRIS: of all that is drafted for a batch, verifies only the `budget` likeliest draft tokens."""
     limits = Limits(budget=whole_number("budget", budget, 0, MAX_BUDGET - 1))
     return Controller(lambda step: limits, name="tetris")
 

@@ -17,7 +17,7 @@ class Limits:
 
     depth: int | Sequence[int] = MAX_NODES - 1  # levels under the root: one number, or one for each request
     nodes: int = MAX_NODES  # in each tree, with its root
-    budget: int = MAX_BUDGET  # guesses in the whole batch
+    budget: int = MAX_BUDGET  # draft tokens in the whole batch
 
     def __post_init__(self) -> None:
         def levels(depth: object) -> int:
@@ -47,27 +47,25 @@ class Limits:
         return [min(depth, self.nodes - 1, self.budget) for depth in given]
 
     def cut(self, drafts: Sequence[Draft]) -> list[Draft]:
-        """The drafts within these limits. Each keeps its guesses of the highest `values`, or else its first."""
+        """The drafts within these limits. Each keeps its tokens of the highest `values`, or else its first."""
         depths = self.depths(len(drafts))
         ranked = [_best_first(draft, depth)[: self.nodes - 1] for draft, depth in zip(drafts, depths, strict=True)]
         if sum(map(len, ranked)) > self.budget:
-            rivals = [draft for draft, guesses in zip(drafts, ranked, strict=True) if guesses]
+            rivals = [draft for draft, nodes in zip(drafts, ranked, strict=True) if nodes]
             if len(drafts) > 1 and any(draft.values is None or draft.drawn_from for draft in rivals):
-                raise ValueError(
-                    "Limits.budget ranks a batch's guesses, so drafts need Draft.values, and no drawn_from"
-                )
-            every = sorted((rank, owner, guess) for owner, guesses in enumerate(ranked) for rank, guess in guesses)
+                raise ValueError("Limits.budget ranks a batch's tokens, so drafts need Draft.values, and no drawn_from")
+            every = sorted((rank, owner, node) for owner, nodes in enumerate(ranked) for rank, node in nodes)
             ranked = [[] for _ in drafts]
-            for rank, owner, guess in every[: self.budget]:
-                ranked[owner].append((rank, guess))
-        return [_only(draft, sorted(guess for _, guess in kept)) for draft, kept in zip(drafts, ranked, strict=True)]
+            for rank, owner, node in every[: self.budget]:
+                ranked[owner].append((rank, node))
+        return [_only(draft, sorted(node for _, node in kept)) for draft, kept in zip(drafts, ranked, strict=True)]
 
 
 UNLIMITED = Limits()
 
 
 def _best_first(draft: Draft, depth: int) -> list[tuple[float, int]]:
-    """The rank and index of each guess down to that depth. None ranks before its parent."""
+    """The rank and index of each token down to that depth. None ranks before its parent."""
     parents = draft.checked_parents()
     values = [1.0] * len(parents) if draft.values is None else as_list("Draft.values", "chances", draft.values)
     if len(values) != len(parents) or not all(
@@ -75,22 +73,22 @@ def _best_first(draft: Draft, depth: int) -> list[tuple[float, int]]:
     ):
         raise ValueError(f"Draft.values must be a chance for each of the {len(parents)} tokens, got {values!r:.80}")
     found = {-1: (0, 1.0)}
-    for guess, parent in enumerate(parents):
+    for node, parent in enumerate(parents):
         level, least = found[parent]
-        # Drawn guesses are cut by their places alone: dropping one for its own chance would bias the text.
-        found[guess] = level + 1, least if draft.drawn_from else min(least, values[guess])
-    return sorted((-value, guess) for guess, (level, value) in found.items() if 0 < level <= depth)
+        # Sampled drafts are cut by their places alone: dropping one for its own chance would bias the text.
+        found[node] = level + 1, least if draft.drawn_from else min(least, values[node])
+    return sorted((-value, node) for node, (level, value) in found.items() if 0 < level <= depth)
 
 
 def _only(draft: Draft, kept: list[int]) -> Draft:
     if len(kept) == len(draft.tokens):
         return draft
-    parents, places = draft.checked_parents(), {guess: place for place, guess in enumerate([-1, *kept], -1)}
-    sampled, rows = draft.drawn_from, [guess + 1 for guess in places]
+    parents, places = draft.checked_parents(), {node: place for place, node in enumerate([-1, *kept], -1)}
+    sampled, rows = draft.drawn_from, [node + 1 for node in places]
     return dataclasses.replace(
         draft,
-        tokens=[draft.tokens[guess] for guess in kept],
-        parents=[places[parents[guess]] for guess in kept],
+        tokens=[draft.tokens[node] for node in kept],
+        parents=[places[parents[node]] for node in kept],
         drawn_from=sampled and (sampled[0][rows], sampled[1][rows]),
-        values=None if draft.values is None else [draft.values[guess] for guess in kept],
+        values=None if draft.values is None else [draft.values[node] for node in kept],
     )

@@ -1,5 +1,6 @@
 """The decoding loop: a prefill, and then speculative steps until every request has ended."""
 
+import collections
 import functools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -115,15 +116,11 @@ class Decoder:
         if not isinstance(images, list | tuple) or len(images) != len(requests):
             got = len(images) if isinstance(images, list | tuple) else type(images).__name__
             raise ValueError(f"images must be a list with an entry for each of the {len(requests)} prompts, got {got}")
-        samples: dict[tuple[int, ...], list[Request]] = {}  # the first of each prompt, by its tokens
+        samples = collections.defaultdict(list)  # the requests with the same tokens
         for request, given in zip(requests, images, strict=True):
-            own = request.images = place_images(runner, request.index, request.tokens, given)
-            alike = samples.setdefault(tuple(request.tokens), [])
-            first = next(
-                (each for each in alike if not (own and each.images) or own.features.equal(each.images.features)),
-                request,
-            )
-            alike += [request] * (first is request)
+            request.images = place_images(runner, request.index, request.tokens, given)
+            (alike := samples[tuple(request.tokens)]).append(request)
+            first = next(each for each in alike if each is request or _have_same_images(each, request))
             request.group = None if self.share else first.group
         return requests
 
@@ -155,3 +152,7 @@ class Decoder:
                     session.release(request.index)
                 if requests:
                     emitted = step(requests, sampler).emitted
+
+
+def _have_same_images(one: Request, other: Request) -> bool:
+    return not one.images or not other.images or torch.equal(one.images.features, other.images.features)

@@ -143,8 +143,8 @@ class _StepTimer(Drafter):
         self.seconds: defaultdict[int, list[float]] = defaultdict(list)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        self.began, guesses = time.perf_counter(), self.sizes[0] - 1
-        return [Draft([0] * guesses, [-1] * guesses)] * len(requests)
+        self.began, count = time.perf_counter(), self.sizes[0] - 1
+        return [Draft([0] * count, [-1] * count)] * len(requests)
 
     def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
         self.seconds[self.sizes.pop(0)].append(time.perf_counter() - self.began)

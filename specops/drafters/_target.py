@@ -39,6 +39,8 @@ class TargetDrafter(ModelDrafter):
             raise ValueError("this drafter was made for another model than the Decoder's: give both the same object")
         # Drafting for the last batch would now overwrite what the target caches for the next.
         self._session, self._is_attached, self._texts = session, True, {}
+        if not self._has_assistant:
+            self._runner = session.runner
 
     def _make_reader(self, lengths: list[int]) -> Any:
         if not self._is_attached:

@@ -58,7 +58,7 @@ class _DynamicExit(ConfidentDrafter):
         rows, self._first_row = torch.cat(states), 0  # from now on, they are accepted paths
         early = self._runner.by_itself(self._norm, rows[:, :-1]).flatten(0, 1)
         tokens, logprobs, _ = lm_head_topk(early, head.weight, 1, **head.options)
-        agree = tokens.view(len(rows), -1) == lm_head_topk(rows[:, -1], head.weight, 1, bias=self._layer.bias)[0]
+        agree = tokens.view(len(rows), -1) == lm_head_topk(rows[:, -1], head.weight, 1, bias=self._runner.head.bias)[0]
         sides = torch.stack([agree, ~agree])
         found = torch.stack([sides, sides * logprobs.view_as(agree).exp()]).cpu()
         for request in {request.group: request for request in requests}.values():

@@ -54,9 +54,9 @@ class Head:
         return tokens, logits.log_softmax(1)
 
     def draw(self, hidden: Tensor, k: int, nodes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`k` children drawn without replacement, and the ids and weights of the law that they were drawn from.
+        """`k` children drawn without replacement, and the ids and weights of the distribution that they came from.
 
-        That law is cut to the best 64, so that it too is never as wide as the vocabulary.
+        That distribution is cut to the best 64, so that it too is never as wide as the vocabulary.
         """
         controls = self._by_row(len(hidden), *self.controls)
         ids, logprobs = self._top(hidden, MAX_CHILDREN, temperature=controls["temperature"])

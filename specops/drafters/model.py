@@ -38,9 +38,9 @@ class ModelDrafter(Drafter):
         nodes, depth, width: a dynamic tree: each level expands its best `width` nodes, and the best `nodes` are kept.
         best_first: makes `depth` count passes, each of which expands the best `width` nodes of any level.
         tree: in their place, the parents of one static tree, as from `specops.plan_tree`.
-        drawn: when sampling, draws that tree's children. The text then has the right law, but depends on the drafter.
+        drawn: when sampling, draws that tree's children. The text is still exact, but depends on the drafter.
         tokenizers: the target's and the model's, if they may differ.
-        match: for different ones: "tokens" proposes only those that both have, and "text" encodes its guesses anew.
+        match: for different ones: "tokens" proposes only those that both have, and "text" encodes its drafts anew.
     """
 
     _own: Sequence[Controller] = ()  # a subclass's `weigh` and `go_on`, which hold with or without the user's
@@ -68,7 +68,7 @@ class ModelDrafter(Drafter):
         if best_first and tree is not None:
             raise ValueError("best_first searches for a dynamic tree, so it cannot be given a static one")
         self._runner = admit(model)
-        self._device, rows = self._runner.device, len(self._layer.weight)
+        self._device, rows = self._runner.device, len(self._runner.head.weight)
         self._texts: dict[int, list[int]] = {}
         dynamic, self._drawn = BestFirstShape if best_first else DynamicShape, drawn
         self._shape = dynamic(nodes, depth, width) if tree is None else PlannedShape(tree, drawn, self._device)
@@ -83,10 +83,6 @@ class ModelDrafter(Drafter):
         other = copy.copy(self)
         other._shape = PlannedShape(tree, self._drawn, self._device)
         return other
-
-    @property
-    def _layer(self) -> Any:
-        return self._runner.inner.get_output_embeddings()
 
     def _make_reader(self, lengths: list[int]) -> Any:
         """For one batch. A subclass may read with part of the model, or with another cache."""
@@ -115,7 +111,7 @@ class ModelDrafter(Drafter):
         self._texts = {request.index: request.tokens for request in requests}
         if self._translator:
             self._translator.settled.clear()
-        own = torch.arange(len(self._layer.weight))
+        own = torch.arange(len(self._runner.head.weight))
         proposed = own if self._shared is None else self._shared
         # Sister models often pad their vocabularies to different sizes.
         usable, allowed = (proposed >= 0) & ((proposed < requests[0].vocabulary) | self._by_text), {}
@@ -129,7 +125,7 @@ class ModelDrafter(Drafter):
         if not usable.any():
             raise ValueError("the draft model can propose nothing: none of the tokens that it scores is the target's")
         rows, shared = (None if usable.all() else own[usable].to(self._device)), self._shared
-        self._head = Head(self._layer, rows, None if shared is None else shared.to(self._device), allowed)
+        self._head = Head(self._runner.head, rows, None if shared is None else shared.to(self._device), allowed)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         if any(self._texts.get(request.index) is not request.tokens for request in requests):

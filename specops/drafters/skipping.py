@@ -41,7 +41,7 @@ def searched_layers(
 
     Args:
         share: of the halves to skip, apart from the first and the last layer's, which always run.
-        confidence: a draft ends with the first guess whose probability is below this.
+        confidence: a draft ends with the first draft token whose probability is below this.
         trials: the sets that are tried, about one a step, before the search ends: for each prompt, unless shared.
         options: `ModelDrafter`'s. Without a shape among them, drafts are chains of up to 25.
 
@@ -104,7 +104,7 @@ class _Searched(ConfidentDrafter):
 
     def _fit(self, request: Request, skip: frozenset[tuple[int, str]]) -> float:
         """The log-probability of the request's last tokens, with those halves skipped."""
-        session, head, tokens = self._session, self._layer, request.tokens[-WINDOW - 1 :]
+        session, head, tokens = self._session, self._runner.head, request.tokens[-WINDOW - 1 :]
         plan = session.plan({request.index: Draft(tokens[:-1])})
         start = plan.prefix_lens - WINDOW
         plan = dataclasses.replace(

@@ -1,4 +1,4 @@
-"""A draft model that writes its guesses by speculative decoding of its own."""
+"""A draft model that writes its draft tokens by speculative decoding of its own."""
 
 import contextlib
 import dataclasses

@@ -81,7 +81,7 @@ class Translator:
         return text or [0]
 
     def reencode(self, request: Request, own_text: list[int], draft: Draft) -> list[list[int]]:
-        """For each guess of a draft in the drafter's tokens, the target's tokens for the text of its path."""
+        """For each node of a draft in the drafter's tokens, the target's tokens for the text of its path."""
         paths: list[list[int]] = []
         for token, parent in zip(draft.tokens, draft.parents or (), strict=True):
             paths.append([*(paths[parent] if parent >= 0 else ()), token])

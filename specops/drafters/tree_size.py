@@ -49,8 +49,8 @@ class TreeSizer:
         costs = self._costs()
         counts = sorted({0, len(chances), *(size - roots for size in SIZES if 0 < size - roots < len(chances))})
         options = [(count, expected[count], costs[self._size_for(roots + count)]) for count in counts]
-        # Time is worth what it earns in the long run, not what it earns in this step: a step with poor guesses should
-        # be over quickly, and one with good guesses should take them all.
+        # Time is worth what it earns in the long run, not what it earns in this step: a step with poor drafts should
+        # be over quickly, and one with good drafts should take them all.
         rate = self.tokens / self.seconds if self.seconds else max(tokens / cost for _, tokens, cost in options)
         count, tokens, cost = max(options, key=lambda option: option[1] - rate * option[2])
         if self.steps >= TRUSTED_SAMPLES:

@@ -18,6 +18,7 @@ from specops.dream._network import Config, Network
 from specops.dream._online import Learner
 from specops.dream._reader import FeatureReader, Rows
 from specops.dream._storage import load_drafter, save_drafter
+from specops.runtime.admission import admit
 from specops.runtime.draft import Draft
 from specops.runtime.plan import Attention
 from specops.runtime.request import Request
@@ -66,7 +67,7 @@ class DreamDrafter(TargetDrafter):
                 f"{folder} was trained for a model with a hidden size of {sizes[0]} and {sizes[1]} tokens, "
                 f"and this one has {config.hidden_size} and {config.vocab_size}"
             )
-        self._learners = Learnt(Learner(Fitter(network, model.get_output_embeddings(), loss), rate, every))
+        self._learners = Learnt(Learner(Fitter(network, admit(model).head, loss), rate, every))
         self._learns, self._network = rate > 0, network if rate else network.for_drafting()
         options.setdefault("vocab", vocab)
         if model.device.type == "cpu" and options.keys().isdisjoint(CPU_TREE):

@@ -32,7 +32,7 @@ class FeatureReader(LevelReader):
         self.unread: dict[int, Rows] = {}
 
     def add(self, owner: int, rows: Rows) -> None:
-        """Accepted guesses are among them: the cache holds what the network guessed there, not what the target gave."""
+        """Accepted draft tokens are among them: the cache holds the network's features there, not the target's."""
         self.unread[owner] = self.unread[owner].then(rows) if owner in self.unread else rows
 
     def release(self, owner: int) -> None:

@@ -19,6 +19,7 @@ from specops.dream import _storage
 from specops.dream._answers import Answer, feature_moments, likeliest_tokens
 from specops.dream._fitting import Fitter
 from specops.dream._network import Config, Network
+from specops.runtime.admission import admit
 
 CHECKPOINT = "checkpoint.safetensors"
 CHECKPOINT_SECONDS = 60
@@ -104,7 +105,7 @@ class Run:
             raise ValueError(f"{folder} already holds a drafter, and no checkpoint to resume: choose another folder")
         else:
             self.network = Network.seeded(config, settings.seed)
-        head = model.get_output_embeddings()
+        head = admit(model).head
         self.fitter = Fitter(self.network.to(model.device), head, settings.loss, settings.inner_weight)
         for key, moment in moments.items():
             _, name, part = key.split("/")

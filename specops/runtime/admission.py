@@ -54,7 +54,14 @@ def _structure(model: Any) -> list[Any]:
     """All that the evidence depends on. It holds no reference to the model."""
     parts: list[Any] = [repr(unwrapped(model).config.to_dict()), *map(list, fused.global_hooks())]
     for name, module in model.named_modules():
-        code = type(module), original(type(module).forward), id(vars(module).get("forward")), fused.can_fuse(module)
+        own = vars(module).get("forward")
+        code = (
+            type(module),
+            original(type(module).forward),
+            id(own),
+            getattr(own, "__code__", 0),
+            fused.can_fuse(module),
+        )
         weights = [(each.dtype, each.device, each.shape) for each in module.parameters(recurse=False)]
         parts.append((name, code, [handle for handle, _ in fused.user_hooks(module)], weights))
     return parts

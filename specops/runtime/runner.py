@@ -100,6 +100,14 @@ class Runner:
         ]
 
     @functools.cached_property
+    def head(self) -> Any:
+        """Some multimodal models do not name it, and leave that to the language model inside them."""
+        for module in self.modules.values():
+            if hasattr(head := getattr(module, "get_output_embeddings", lambda: None)(), "weight"):
+                return head
+        raise ValueError(f"{type(self.inner).__name__} has no LM head with a matrix, so it cannot draft")
+
+    @functools.cached_property
     def depth(self) -> int:
         return self.inner.config.get_text_config(decoder=True).num_hidden_layers
 
@@ -162,7 +170,7 @@ class Pass:
             elif block["mlp"] in self.skipped:
                 self._replace(block["mlp"], lambda _, __, hidden_states: hidden_states * 0)
         if not head:
-            self._replace(runner.inner.get_output_embeddings(), _stop_at_head)
+            self._replace(runner.head, _stop_at_head)
         kept = rows if rows is not None and len(rows) < count else torch.arange(count, device=runner.device)
         options = {"input_ids": plan.tokens[None], "position_ids": plan.positions[None], "logits_to_keep": kept}
         if runner.positions < MAX_POSITIONS and not runner.has_scans:  # OPT and its kin would size one by the cache
