@@ -116,7 +116,7 @@ class Decoder:
         if not isinstance(images, list | tuple) or len(images) != len(requests):
             got = len(images) if isinstance(images, list | tuple) else type(images).__name__
             raise ValueError(f"images must be a list with an entry for each of the {len(requests)} prompts, got {got}")
-        samples = collections.defaultdict(list)  # the requests with the same tokens
+        samples: dict[tuple[int, ...], list[Request]] = collections.defaultdict(list)  # by their tokens
         for request, given in zip(requests, images, strict=True):
             request.images = place_images(runner, request.index, request.tokens, given)
             (alike := samples[tuple(request.tokens)]).append(request)

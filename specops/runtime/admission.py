@@ -5,7 +5,6 @@ import functools
 import inspect
 import itertools
 import logging
-import math
 import random
 import weakref
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specops._library import MAX_POSITIONS
 from specops.runtime import fused
 from specops.runtime.architecture import Architecture, AttentionLayer, check_model, unsupported, unwrapped
 from specops.runtime.cache import Cache
@@ -146,7 +146,7 @@ class Survey(Pass):
         from transformers import DynamicCache
 
         config = self.runner.inner.config
-        most = getattr(config.get_text_config(decoder=True), "max_position_embeddings", math.inf)
+        most = getattr(config.get_text_config(decoder=True), "max_position_embeddings", MAX_POSITIONS)
         kept = (getattr(layer, "sliding_window", most) for layer in DynamicCache(config=config).layers)
         return {index: window for index, window in enumerate(kept) if window < most}
 
