@@ -43,11 +43,11 @@ def as_list(name: str, what: str, values: Any) -> Sequence[Any]:
     return values.tolist() if hasattr(values, "tolist") else values
 
 
-def token_ids(name: str, values: Any, vocabulary: int) -> list[int]:
+def token_ids(name: str, values: Any, vocabulary: int, first: int = 0) -> list[int]:
     values = as_list(name, "token ids", values)
     if set(map(type, values)) == {int} and min(values) >= 0 and max(values) < vocabulary:  # ten times as fast
         return list(values)
-    return [whole_number(f"{name}[{i}]", value, 0, vocabulary - 1) for i, value in enumerate(values)]
+    return [whole_number(f"{name}[{i}]", value, 0, vocabulary - 1) for i, value in enumerate(values, first)]
 
 
 def for_each_prompt(name: str, what: str, value: Any, count: int) -> Sequence[Any]:

@@ -18,6 +18,7 @@ from python_tests.decoding.vision_models import (
 from python_tests.ops.test_torch import DEVICES
 from specops.dream import DreamDrafter
 from specops.runtime.loading import encode
+from specops.runtime.vision import place_images
 
 
 @pytest.mark.parametrize(
@@ -130,3 +131,13 @@ def test_a_model_that_cannot_take_images_says_so():
     for call in (lambda: decoder.generate([[1]], 4, images=[inputs]), lambda: decoder.embed_images(inputs)):
         with pytest.raises(ValueError, match="LlamaForCausalLM takes no images"):
             call()
+
+
+def test_a_step_reads_the_images_of_a_prompt_that_no_prefill_has_read():
+    model, inputs = tiny_vision(), asked("<image>What is it?", picture(20, 20), do_image_splitting=False)
+    session, prompt = specops.Session(model), inputs["input_ids"][0].tolist()
+    request = specops.Request(0, prompt.copy(), len(prompt), 6, images=place_images(session.runner, 0, prompt, inputs))
+    sampler = specops.Sampler([request], session.architecture.vocabulary, session.device)
+    while request.room:
+        specops.speculative_step(session, [request], [specops.Draft([])], sampler)
+    assert request.tokens[len(prompt) :] == greedy_with(model, inputs, 6)

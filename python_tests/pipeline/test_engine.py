@@ -10,7 +10,6 @@ import specops
 from python_tests.decoding.models import VOCABULARY, prompts, tiny
 from python_tests.ops.test_torch import DEVICES
 from python_tests.pipeline.schedules import run_at_random
-from specops.pipeline import _engine
 from specops.pipeline._coins import CoinEngine
 from specops.pipeline._engine import ModelEngine
 from specops.pipeline._stage import Branch, Choice, Job
@@ -66,9 +65,7 @@ def test_vocabularies_may_be_padded_differently(sizes):
 
 @each_way
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
-@pytest.mark.parametrize("most", [4, 1024])
-def test_a_fork_chooses_as_if_each_branch_were_the_text(model_type, sampling, most, monkeypatch):
-    monkeypatch.setattr(_engine, "MAX_FORKED", most)
+def test_a_fork_chooses_as_if_each_branch_were_the_text(model_type, sampling):
     model, (text,) = tiny(model_type), prompts(62)
     engine, branches = started(model, sampling), [Branch(60, [3]), Branch(57, [4]), Branch(61, [5, 6])]
     engine.advance([*text[:55], 0, 0], [])  # so the cache is of another text

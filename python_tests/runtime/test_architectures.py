@@ -1,5 +1,6 @@
 """A few of each kind. `python -m bench.architectures` runs every type."""
 
+import contextlib
 import re
 
 import pytest
@@ -54,7 +55,7 @@ def test_a_multimodal_checkpoint_takes_text(model_type):
         ("deepseek_v32", "cache.update_compressed_states"),  # an indexer that picks every key of a short text
         ("bloom", "code of its own"),
         ("inkling_text", "takes position_bias"),
-        ("kolibri1_1", "mask is not causal"),
+        ("kolibri1_1", "mask is changed"),
         ("moshi", "cache follows sliding_window"),
         ("recurrent_gemma", "does not give the logits of its own forward"),
         ("zamba", "a recurrence that our scans do not compute"),
@@ -86,6 +87,23 @@ def test_what_shows_only_in_a_long_text_is_found_at_admission(monkeypatch):
     transformers.AttentionInterface.register("sparse", transformers.AttentionInterface()["sdpa"])
     (model := tiny()).config._attn_implementation = "sparse"
     with pytest.raises(ValueError, match="attn_implementation='sparse'"):
+        specops.Session(model)
+
+
+@pytest.mark.parametrize("model_type", ["olmoe", "granitemoehybrid", "ernie4_5_moe"])
+def test_a_probe_in_16_bits_allows_rounding_but_no_slight_mixing_of_rows(model_type, monkeypatch):
+    """As on a GPU, where nothing is widened to float32."""
+    monkeypatch.setattr("specops.runtime.runner.in_float32", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr("specops.runtime.runner.experts", transformers.integrations.moe.batched_mm_experts_forward)
+    monkeypatch.setattr("specops.runtime.admission._is_float32", lambda runner: False)
+    model = tiny_model(model_type).bfloat16()
+    assert specops.Session(model).architecture.is_proven
+
+    def steered(rows, own=model.lm_head.forward):
+        return own(torch.cat([rows[:, :-1], 1.05 * rows[:, -1:]], 1))
+
+    model.lm_head.forward = steered
+    with pytest.raises(ValueError, match="does not give the logits of its own forward"):
         specops.Session(model)
 
 
@@ -126,7 +144,7 @@ def test_no_matrix_is_copied(model_type):
     assert not copied
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text", "gemma4_text", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text", "gemma4_text", "gemma3n_text", "deepseek_v3"])
 def test_the_drafters_that_are_made_of_the_target_run_or_are_refused(model_type):
     expected = greedy(model := tiny_model(model_type), PROMPT, 9)
     drafters = specops.drafters

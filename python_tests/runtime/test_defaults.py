@@ -85,7 +85,12 @@ def test_the_checkpoints_filters_apply_once_a_temperature_is_given():
 
 @pytest.mark.parametrize(
     ("setting", "temperature"),
-    [(dict(no_repeat_ngram_size=2), 0), (dict(bad_words_ids=[[1, 2]]), 0), (dict(typical_p=0.5), 1)],
+    [
+        (dict(no_repeat_ngram_size=2), 0),
+        (dict(bad_words_ids=[[1, 2]]), 0),
+        (dict(num_beams=2), 0),
+        (dict(typical_p=0.5), 1),
+    ],
 )
 def test_a_generation_config_that_cannot_be_honoured_is_refused(setting, temperature):
     (model := tiny()).generation_config.update(do_sample=True, **setting)

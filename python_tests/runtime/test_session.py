@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import specops
+from bench.tiny_models import tiny_model
 from python_tests.decoding.models import VOCABULARY, greedy, paths_of, prompts, tiny
 from python_tests.ops.test_torch import DEVICES
 from specops import Draft, Session
@@ -86,13 +87,44 @@ def test_verify_and_commit_decode_a_text():
 def test_a_step_reads_whatever_its_session_lacks(model_type):
     model, texts = tiny(model_type), prompts(90, 9, 5, 7)
     session, answers = Session(model), [greedy(model, text, 6) for text in texts]
-    session.sync({1: texts[1][:4], 3: [*texts[3], 1, 2]})
+    session.sync({1: texts[1][:4], 2: texts[2][:0:-1], 3: [*texts[3], 1, 2]})
     requests = [specops.Request(index, text.copy(), len(text), 6) for index, text in enumerate(texts)]
     sampler = specops.Sampler(requests, VOCABULARY, session.device)
     for start in (0, 3):
         drafts = [Draft([answer[start] ^ 1, *answer[start : start + 2]], [-1, -1, 1]) for answer in answers]
         result = specops.speculative_step(session, requests, drafts, sampler)
         assert (result.emitted, result.paths) == ([answer[start : start + 3] for answer in answers], [[0, 2, 3]] * 4)
+
+
+def stepped(session, request):
+    sampler = specops.Sampler([request], session.architecture.vocabulary, session.device)
+    while request.room:
+        specops.speculative_step(session, [request], [Draft([])], sampler)
+    return request.tokens[request.prompt_length :]
+
+
+def test_a_text_that_passes_a_rotary_switch_is_read_anew():
+    model, text = tiny_model("phi3"), [*range(20, 90)]
+    switch = model.config.rope_parameters["original_max_position_embeddings"]
+    session = Session(model)
+    for length in (switch - 1, switch, switch + 1, switch + 3, switch - 2):
+        assert_close(session.sync({0: text[:length]}).logits, model, [text[:length]])
+    for length in (switch - 3, switch + 1):
+        expected = text[:length]
+        for _ in range(8):
+            expected.append(int(own_logits(model, expected).argmax()))
+        assert stepped(Session(model), specops.Request(0, text[:length], length, 8)) == expected[length:]
+
+
+def test_a_request_has_a_fresh_seed_and_a_step_takes_only_its_samplers_live_requests():
+    session = Session(tiny())
+    requests = [specops.Request(0, [5, 9], 2, 12, specops.SamplingParams(temperature=2.0)) for _ in range(3)]
+    sampler = specops.Sampler(requests[:1], VOCABULARY, session.device)
+    with pytest.raises(ValueError, match="made for other requests"):
+        specops.speculative_step(session, requests[1:2], [Draft([])], sampler)
+    assert len({tuple(stepped(session, request)) for request in requests}) == 3
+    with pytest.raises(ValueError, match="none that has ended"):
+        specops.speculative_step(session, requests[:1], [Draft([])], sampler)
 
 
 def test_a_hook_that_is_added_later_counts():
@@ -108,6 +140,12 @@ def stale(session):
     session.commit(scored, [[0]])
 
 
+def stale_plan(session):
+    plan = session.plan({0: Draft([1])})
+    session.sync({1: [2]})
+    session.forward(plan)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -120,6 +158,8 @@ def stale(session):
         (lambda s: s.forward({0: Draft([1])}, hidden=[3]), "each hidden layer must be from -3 to 2"),
         (lambda s: s.commit(s.forward({0: Draft([1, 2, 3], [-1, 0, 0])}), [[0, 1, 2]]), "from a root to a child"),
         (lambda s: s.commit(s.forward({0: Draft([1])}), [[0], [0]]), "a row for each of the 1 trees"),
+        (stale_plan, "this plan is out of date"),
+        (lambda s: s.sync({0: [1]}, skip=[(0, "mlp")]), "what they read cannot be kept"),
         (stale, "only the session's latest forward"),
         (lambda s: s.fork("nobody", 0), "fork needs a sequence of this session"),
     ],
@@ -142,7 +182,7 @@ def test_a_drafter_is_told_everything_through_public_hooks():
 
         def propose(self, requests):
             assert all(self.session.tokens[each.index] == each.tokens[:-1] for each in requests)
-            self.session.sync({requests[0].index: [*requests[0].tokens, 1, 2]})  # which the step takes back
+            self.session.sync({requests[0].index: [*reversed(requests[0].tokens), 1, 2]})  # which the step takes back
             return [
                 Draft([answers[r.index][1] ^ 1, *answers[r.index][1 : 1 + 2 * r.index]], [-1, -1, 1][: 1 + 2 * r.index])
                 for r in requests
@@ -156,3 +196,13 @@ def test_a_drafter_is_told_everything_through_public_hooks():
 
     assert [result.tokens for result in specops.Decoder(model, Listener()).generate(batch, 4)] == answers
     assert heard == [[[0], [0, 2, 3]], 1, [[0]], [[0]], 0]
+
+
+def test_a_drafter_that_changes_a_requests_tokens_is_refused():
+    class Careless(specops.Drafter):
+        def propose(self, requests):
+            requests[0].tokens.append(1)
+            return [Draft([1])]
+
+    with pytest.raises((ValueError, RuntimeError), match="tokens"):
+        specops.Decoder(tiny(), Careless()).generate(prompts(5), 4)

@@ -118,9 +118,9 @@ def test_a_kept_decoder_follows_hooks_types_and_settings():
     assert len(set(map(tuple, texts))) >= 5
 
 
-def adapted(kind="LoraConfig", **options):
+def adapted(kind="LoraConfig", base=None, **options):
     peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(tiny(), getattr(peft, kind)(task_type="CAUSAL_LM", **options))
+    model = peft.get_peft_model(base or tiny(), getattr(peft, kind)(task_type="CAUSAL_LM", **options))
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.3 * torch.randn_like(parameter)
@@ -167,8 +167,9 @@ def test_a_kept_decoder_follows_its_adapter():
     ],
 )
 def test_adapters_that_work_on_whole_sequences_are_refused(options, name):
-    model = adapted(**options)
-    for call in (specops.Decoder, functools.partial(own_text, custom_generate=specops.generate)):
+    kept, generate = specops.Decoder(base := tiny()), functools.partial(own_text, custom_generate=specops.generate)
+    model = adapted(base=base, **options)
+    for call in (specops.Decoder, generate, functools.partial(generate, decoder=kept)):
         with pytest.raises(ValueError, match=name):
             call(model)
 
@@ -178,10 +179,99 @@ def test_what_mixes_rows_is_refused_by_name():
     with pytest.raises(ValueError, match=r"q_proj is quantised \(quantize_dynamic\)"):
         specops.Decoder(torch.ao.quantization.quantize_dynamic(tiny(), {torch.nn.Linear}))
     for steer in (lambda rows: rows / rows.abs().amax(), lambda rows: torch.cat([rows[:, :-1], -rows[:, -1:]], 1)):
-        model = tiny()
-        model.model.layers[0].register_forward_hook(lambda module, inputs, output, steer=steer: steer(output))
+        layer = (model := tiny()).model.layers[0]
+        layer.forward = lambda *args, own=layer.forward, steer=steer, **kwargs: steer(own(*args, **kwargs))
         with pytest.raises(ValueError, match=r"does not give the logits of its own forward.* on model.layers.0$"):
             specops.Decoder(model)
+
+
+@pytest.mark.parametrize("rows", [slice(-1, None), slice(8, 9), slice(12, None)], ids=str)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_hook_that_goes_by_place_is_refused_whenever_it_acts(rows, in_place):
+    model, strength = tiny(), [0.0]
+
+    def steer(module, inputs, output):
+        steered = output if in_place else output.clone()
+        steered[:, rows] += strength[0]
+        return None if in_place else steered
+
+    model.model.layers[0].register_forward_hook(steer)
+    decoder = specops.Decoder(model)
+    assert tokens_of(decoder.generate([PROMPT] * 2, NEW)) == [PLAIN] * 2
+    strength[0] = 1.0
+    with pytest.raises(ValueError, match=r"the hook on model.layers.0 treats a token by its place"):
+        decoder.generate([PROMPT] * 2, NEW)
+
+
+def test_a_hook_may_go_by_position_ids_and_one_that_only_looks_is_called_once():
+    model, seen = tiny(), []
+
+    def steer(module, args, given):
+        return (args[0] + (given["position_ids"] > 9)[..., None],), given
+
+    model.model.layers[1].register_forward_pre_hook(steer, with_kwargs=True)
+    check(model, unlike=PLAIN)
+    model.model.norm.register_forward_hook(lambda module, inputs, output: seen.append(output.shape[1]))
+    decoder = specops.Decoder(model, None)
+    seen.clear()
+    decoder.generate([PROMPT], 3)
+    assert seen == [8, 1, 1]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_hook_that_edits_the_mask_is_refused(in_place):
+    def knock_out(module, args, given):
+        if (mask := given["attention_mask"]).shape[-1] > 6:
+            given["attention_mask"] = mask if in_place else mask.clone()
+            given["attention_mask"][..., 2:6] = -1e9
+        return args, given
+
+    (model := tiny()).model.layers[0].self_attn.register_forward_pre_hook(knock_out, with_kwargs=True)
+    with pytest.raises(ValueError, match="the attention mask is changed"):
+        specops.Decoder(model)
+
+
+def test_patches_after_the_first_use_count(monkeypatch):
+    decoder = specops.Decoder(model := tiny("smollm3"))
+    model.model.layers[0].self_attn.use_rope = False
+    model.model.layers[0].mlp.down_proj.weight.data = model.model.layers[0].mlp.down_proj.weight.T.contiguous().T
+    assert tokens_of(decoder.generate([PROMPT], NEW)) == [own_text(model)]
+    source = transformers.models.smollm3.modeling_smollm3
+    attend = source.eager_attention_forward
+    monkeypatch.setattr(source, "eager_attention_forward", lambda own, q, *a, **k: attend(own, 2 * q, *a, **k))
+    with pytest.raises(ValueError, match="does not give the logits of its own forward"):
+        decoder.generate([PROMPT], NEW)
+    (model := tiny()).prepare_inputs_for_generation = functools.partial(model.prepare_inputs_for_generation)
+    with pytest.raises(ValueError, match="prepare_inputs_for_generation has been replaced"):
+        specops.Decoder(model)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_layer_may_come_twice_and_a_module_may_be_traced():
+    model = tiny()
+    model.model.layers.append(model.model.layers[0])
+    model.config.num_hidden_layers = 3
+    expected = own_text(model, use_cache=False)
+    assert tokens_of(specops.Decoder(model).generate([PROMPT], NEW)) == [expected]
+    model.model.norm = torch.jit.trace(model.model.norm, torch.ones(1, 2, 32))
+    assert tokens_of(specops.Decoder(model).generate([PROMPT], NEW)) == [expected]
+
+
+def test_adapter_names_are_refused_and_leave_no_hook_behind():
+    expected = own_text(model := adapted(target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match="adapter_names"):
+        own_text(model, adapter_names=["__base__"], custom_generate=specops.generate)
+    assert own_text(model) == expected != PLAIN
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt2", "bamba", "mamba"])
+def test_hidden_states_are_those_of_transformers_and_leave_the_model_picklable(model_type):
+    model = tiny(model_type)
+    states = specops.Session(model).sync({0: PROMPT}, hidden=[0, 1, -2, -1]).hidden
+    own = pickle.loads(pickle.dumps(model))(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
+    torch.testing.assert_close(
+        states, torch.stack([own[layer][0] for layer in (0, 1, -2, -1)], 1), atol=1e-3, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("name", ["auto", "recycle"])
@@ -235,6 +325,18 @@ def test_a_model_in_training_runs_as_in_eval_and_is_left_as_it_was():
     assert tokens_of(specops.Decoder(model).generate([PROMPT], NEW)) == [expected]
     assert all(module.training for module in model.modules()) and len(pickle.dumps(model)) == len(before)
     model(torch.tensor([PROMPT])).logits.sum().backward()
+
+
+def test_another_thread_still_sees_a_model_in_training():
+    model, seen = tiny().train(), set()
+
+    def meanwhile(module, *_):
+        with ThreadPoolExecutor() as pool:
+            seen.add((module.training, pool.submit(getattr, module, "training").result()))
+
+    model.lm_head.register_forward_hook(meanwhile)
+    specops.Decoder(model).generate([PROMPT], 2)
+    assert seen == {(False, True)}
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bamba"])

@@ -108,8 +108,8 @@ class Decoder:
             use_generation_config: if False, options that are left out are off, stop tokens included.
         """
         self._runner = runner = admit(self._runner)
-        target = Target.of(runner) if use_generation_config else Target(self.vocabulary, runner.positions, {})
-        requests = make_requests(prompts, max_new_tokens, target, sampling, seed=seed, grammar=grammar, **options)
+        options |= {"seed": seed, "grammar": grammar, "use_generation_config": use_generation_config}
+        requests = make_requests(prompts, max_new_tokens, Target.of(runner), sampling, **options)
         if self._recycler and any(request.grammar is not None for request in requests):
             raise ValueError('drafter="recycle" cannot follow a grammar, whose masks are made on the host: use "auto"')
         images = [None] * len(requests) if images is None else images
@@ -128,7 +128,7 @@ class Decoder:
         """Decodes what `admit` gave. Whoever reads this may end a request early, by setting its `room` to 0."""
         if not (requests := [request for request in requests if request.room]):
             return
-        drafter, session = self._drafter, Session(self._runner, strict=False)
+        drafter, session = self._drafter, Session(self.model, strict=False)
         session.cache.reserve([request.likely_length for request in requests])
         sampler = Sampler(requests, session.architecture.vocabulary, session.device)
         with self.lock, torch.inference_mode():

@@ -39,6 +39,7 @@ class TargetDrafter(ModelDrafter):
             raise ValueError("this drafter was made for another model than the Decoder's: give both the same object")
         # Drafting for the last batch would now overwrite what the target caches for the next.
         self._session, self._is_attached, self._texts = session, True, {}
+        self._reader = None  # or two batches' caches would be held at once
         if not self._has_assistant:
             self._runner = session.runner
 

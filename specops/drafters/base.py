@@ -159,7 +159,10 @@ def drafted_prefill(session: Session, drafter: Drafter, requests: Sequence[Reque
 def drafted_step(session: Session, drafter: Drafter, requests: Sequence[Request], sampler: Sampler) -> StepResult:
     """A speculative step on the drafter's proposal, which is then told the outcome."""
     options = {"hidden": drafter.observed_layers, "watcher": drafter.observe_attention}
-    result = speculative_step(session, requests, drafter.propose(requests), sampler, **options)
+    lengths, drafts = [len(request.tokens) for request in requests], drafter.propose(requests)
+    if lengths != [len(request.tokens) for request in requests]:
+        raise ValueError(f"{type(drafter).__name__} has changed a request's tokens: let it work on a copy")
+    result = speculative_step(session, requests, drafts, sampler, **options)
     drafter.observe_paths(result.paths)
     drafter.observe(result.emitted, result.logits)
     if result.hidden:

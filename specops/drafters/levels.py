@@ -9,7 +9,14 @@ from torch import Tensor
 from specops.runtime.cache import Cache
 from specops.runtime.plan import Plan
 from specops.runtime.recurrent import LevelScans
+from specops.runtime.runner import Runner
 from specops.runtime.session import Session
+
+
+def readable(tokens: list[int], vocabulary: int, runner: Runner) -> list[int]:
+    """A copy of a text, for a sister model: they often pad their vocabularies to different sizes."""
+    most = runner.architecture.vocabulary - 1
+    return tokens.copy() if vocabulary <= most + 1 or max(tokens) <= most else [min(token, most) for token in tokens]
 
 
 class LevelReader:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from specops._checks import token_ids
+from specops._library import MAX_VOCABULARY
 from specops.controllers._base import Controller
 from specops.controllers._limits import MAX_BUDGET, UNLIMITED, Limits
 from specops.drafters.base import Drafter
 from specops.drafters.head import Head
-from specops.drafters.levels import LevelReader
+from specops.drafters.levels import LevelReader, readable
 from specops.drafters.shapes import BestFirstShape, DynamicShape, Grown, PlannedShape
 from specops.drafters.steering import Steering
 from specops.drafters.translation import Translator, as_sequences
@@ -70,6 +71,7 @@ class ModelDrafter(Drafter):
         self._runner = admit(model)
         self._device, rows = self._runner.device, len(self._runner.head.weight)
         self._texts: dict[int, list[int]] = {}
+        self._reader: Any = None
         dynamic, self._drawn = BestFirstShape if best_first else DynamicShape, drawn
         self._shape = dynamic(nodes, depth, width) if tree is None else PlannedShape(tree, drawn, self._device)
         self._vocab = None if vocab is None else torch.tensor(token_ids("vocab", vocab, rows), dtype=torch.int64)
@@ -86,7 +88,7 @@ class ModelDrafter(Drafter):
 
     def _make_reader(self, lengths: list[int]) -> Any:
         """For one batch. A subclass may read with part of the model, or with another cache."""
-        session = Session(self._runner, strict=False)
+        session = Session(self._runner.model, strict=False)
         self._runner = session.runner
         session.cache.reserve([min(length, session.runner.positions) for length in lengths])
         return LevelReader(session)
@@ -176,9 +178,9 @@ class ModelDrafter(Drafter):
         return [dataclasses.replace(draft, drawn_from=own) for draft, own in zip(drafts, rows, strict=True)]
 
     def _text_of(self, request: Request) -> list[int]:
-        text = self._translator.text_of(request) if self._translator else request.tokens.copy()
-        most = self._runner.architecture.vocabulary - 1
-        return text if max(text) <= most else [min(token, most) for token in text]
+        if self._translator:
+            return readable(self._translator.text_of(request), MAX_VOCABULARY, self._runner)
+        return readable(request.tokens, request.vocabulary, self._runner)
 
     def _reencode(
         self, requests: Sequence[Request], texts: list[list[int]], drafts: list[Draft], grown: Grown, kept: list[Tensor]

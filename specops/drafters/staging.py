@@ -8,6 +8,7 @@ from typing import Any
 from specops._checks import whole_number
 from specops.controllers._limits import MAX_DEPTH
 from specops.drafters.base import Drafter, drafted_step
+from specops.drafters.levels import readable
 from specops.drafters.named import make_drafter
 from specops.runtime.admission import admit
 from specops.runtime.draft import Draft
@@ -39,7 +40,7 @@ class StagedDrafter(Drafter):
         self.runner, self.drafter, self.depth, self.passes = runner, drafter, depth, passes
 
     def start(self, requests: Sequence[Request]) -> None:
-        self.session = session = Session(self.runner, strict=False)
+        self.session = session = Session(self.runner.model, strict=False)
         self.runner, self.vocabulary = session.runner, session.architecture.vocabulary
         self.own = {each.index: self._copy_of(each) for each in requests}
         own = [*self.own.values()]
@@ -65,7 +66,7 @@ class StagedDrafter(Drafter):
         """Rolls each copy back to what was accepted."""
         own, kept, session, drafter = [self.own[each.index] for each in requests], [], self.session, self.drafter
         for request, copy in zip(requests, own, strict=True):
-            text = self._readable(request)
+            text = readable(request.tokens, request.vocabulary, self.runner)
             kept.append(shared := shared_length(copy.tokens, text[:-1]))
             copy.tokens[shared:], copy.room = text[shared:], depths[request.index]
             # A drafter that observes states must get the one before the root.
@@ -97,9 +98,4 @@ class StagedDrafter(Drafter):
         """It keeps the request's noise and filters."""
         sampling = SamplingParams(**{name: getattr(request.sampling, name) for name in FILTERS})
         plain = {"sampling": sampling, "grammar": None, "images": None, "vocabulary": self.vocabulary}
-        return dataclasses.replace(request, tokens=self._readable(request), **plain)  # type: ignore[arg-type]
-
-    def _readable(self, request: Request) -> list[int]:
-        """Sister models often pad their vocabularies to different sizes."""
-        most = self.vocabulary - 1
-        return request.tokens.copy() if request.vocabulary <= most + 1 else [min(t, most) for t in request.tokens]
+        return dataclasses.replace(request, tokens=readable(request.tokens, request.vocabulary, self.runner), **plain)  # type: ignore[arg-type]

@@ -8,20 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specops._library import MAX_VOCABULARY
+from specops.drafters.levels import readable
 from specops.ops.sampling import draw_children
-from specops.ops.tree import tree_mask
 from specops.pipeline._stage import Branch, Choice, Job
 from specops.reference import noise
 from specops.runtime.admission import admit
 from specops.runtime.draft import Draft
-from specops.runtime.plan import Plan
 from specops.runtime.request import Request, Target
 from specops.runtime.sampler import FILTERS, Sampler, filters
 from specops.runtime.sampling import SamplingParams
 from specops.runtime.session import Session, shared_length
 from specops.runtime.step import prefill, speculative_step
-
-MAX_FORKED = 1024  # nodes, after which the dead branches are cleared out: a tree may not pass 4,096
 
 
 class ModelEngine:
@@ -39,16 +37,16 @@ class ModelEngine:
         self.job, self.controls = job, filters([self.request], self.runner.device)
         self.session = Session(self.runner, strict=False)
         self.session.cache.reserve([self.request.likely_length])
-        self.forked: list[tuple[tuple[int, ...], int]] = []  # each node stored after it: its branch, its parent's place
+        self.session.rollback(0, 0)
 
     @torch.inference_mode()
     def advance(self, text: list[int], drafts: list[int]) -> list[Choice]:
-        session, root, self.forked = self.session, len(text) - 1, []
+        session, root = self.session, len(text) - 1
         # Models that share a tokenizer may pad their vocabularies differently.
         drafts = [*itertools.takewhile(lambda token: 0 <= token < self.vocabulary, drafts)]
         request = dataclasses.replace(self.request, tokens=self._readable(text), room=len(drafts) + 1)
         sampler = Sampler([request], self.vocabulary, session.device)
-        session.rollback(0, shared_length(session.tokens.get(0, []), request.tokens))
+        session.rollback(0, shared_length(session.tokens[0], request.tokens))
         try:
             step = speculative_step(session, [request], [Draft(drafts)], sampler) if session.tokens[0] else None
             (tokens,), _, logits, _ = step or prefill(session, [request], sampler)
@@ -61,35 +59,12 @@ class ModelEngine:
 
     @torch.inference_mode()
     def fork(self, text: list[int], branches: list[Branch]) -> list[Choice]:
-        """The cached text and the branches are one tree, of which a pass reads only the nodes that are new."""
-        session, trunk = self.session, self._readable(text[:-1])
-        if session.tokens.get(0) != trunk or len(self.forked) > MAX_FORKED:
-            session.sync({0: trunk}, head=False)
-            self.forked = []
-        stored = len(trunk) + len(self.forked)
-        places = {key: place for place, (key, _) in enumerate(self.forked, len(trunk))}
-        tokens, positions, tips = [], [], []
-        for at, branch in branches:
-            place = at - 1
-            for depth, token in enumerate(branch):
-                key = (at, *branch[: depth + 1])
-                if key not in places or depth + 1 == len(branch):  # a tip is always read, for its logits
-                    places[key] = len(trunk) + len(self.forked)
-                    self.forked.append((key, place))
-                    tokens.append(token)
-                    positions.append(at + depth)
-                place = places[key]
-            tips.append(place - stored)
-        prefix = min(key[0] for key in places)
-        parents = [*range(prefix - 1, len(trunk) - 1), *(parent for _, parent in self.forked)]
-        mask, _ = tree_mask(session.tensor(parents) - prefix, session.tensor([0, len(parents)]), len(parents))
-        plan = Plan.of(session.cache, {0: (tokens, [*range(-1, len(tokens) - 1)])}, [stored], 0)
-        tree = {
-            "prefix_lens": session.tensor([prefix]),
-            "positions": session.tensor(positions).clamp(max=self.positions - 1),
-        }
-        logits = session.forward(dataclasses.replace(plan, mask=mask[-len(tokens) :], **tree), rows=tips).logits  # type: ignore[arg-type]
-        return self._choices(logits, [positions[tip] for tip in tips])
+        """Each branch is a fork of the text, so a pass reads only the tokens that are new."""
+        texts = {("branch", place): self._readable(text[:at] + tokens) for place, (at, tokens) in enumerate(branches)}
+        for name, own in texts.items():
+            if self.session.tokens.get(name) != own[:-1]:
+                self.session.fork(0, name)
+        return self._choices(self.session.sync(texts).logits, [len(own) - 1 for own in texts.values()])
 
     def _choices(self, logits: Tensor, positions: list[int]) -> list[Choice]:
         """The best two after the token at each position, under the noise that every stage adds there."""
@@ -110,7 +85,7 @@ class ModelEngine:
         return choices
 
     def _readable(self, tokens: list[int]) -> list[int]:
-        return tokens.copy() if max(tokens) < self.vocabulary else [min(t, self.vocabulary - 1) for t in tokens]
+        return readable(tokens, MAX_VOCABULARY, self.runner)
 
 
 def _unusable(length: int) -> FloatingPointError:

@@ -5,6 +5,6 @@ from specops.runtime.request import Request
 from specops.runtime.sampler import Sampler
 from specops.runtime.sampling import SamplingParams
 from specops.runtime.session import Session
-from specops.runtime.step import speculative_step
+from specops.runtime.step import prefill, speculative_step
 
-__all__ = ["Draft", "Request", "Sampler", "SamplingParams", "Session", "speculative_step"]
+__all__ = ["Draft", "Request", "Sampler", "SamplingParams", "Session", "prefill", "speculative_step"]

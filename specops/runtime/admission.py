@@ -6,6 +6,7 @@ import inspect
 import itertools
 import logging
 import random
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -17,15 +18,18 @@ from specops._library import MAX_POSITIONS
 from specops.runtime import fused
 from specops.runtime.architecture import Architecture, AttentionLayer, check_model, unsupported, unwrapped
 from specops.runtime.cache import Cache
+from specops.runtime.hooks import global_hooks, row_errors, user_hooks
 from specops.runtime.plan import Plan
 from specops.runtime.redirect import original
-from specops.runtime.runner import Pass, Runner
+from specops.runtime.runner import NAME, Pass, Runner
 
 PARENTS, PATHS = [-1, 0, 0, 1, 2], [[0, 1, 3], [0, 2, 4]]
 FAR = 2**22  # the position of one more row, which must change no other
 TRIES = 4  # sets of tokens, in case one holds a token whose embedding is not finite
-# Of a row's error over the size of its logits. A CPU computes in float32, and a GPU may in bfloat16.
-TOLERANCE = {"cpu": 3e-4, "cuda": 0.1}
+TOLERANCE = 3e-4  # of each row's logits, in float32
+# In 16 bits, other kernels round otherwise, and may choose other experts. So only the median row must be near the
+# model's own; but each must be the same wherever it lies in our pass.
+ROUGH_TOLERANCE, REORDERED_TOLERANCE = 0.1, 0.01
 REMEMBERED = 4  # states of one model, such as with an adapter and without
 UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window"}  # the mask, and not this last one, tells the window
 HARMLESS = {"dropout", "position_ids", "use_cache", "logits_to_keep", "return_dict", "cache", "deterministic"}
@@ -52,55 +56,69 @@ def admit(model: Any) -> Runner:
 
 def _structure(model: Any) -> list[Any]:
     """All that the evidence depends on. It holds no reference to the model."""
-    parts: list[Any] = [repr(unwrapped(model).config.to_dict()), *map(list, fused.global_hooks())]
+    from transformers import AttentionInterface
+
+    def identity(function: Any) -> tuple[int, Any]:
+        return id(original(function)), getattr(original(function), "__code__", None)
+
+    kinds = dict.fromkeys(type(module) for module in model.modules())
+    holders = [*kinds, *(sys.modules[kind.__module__] for kind in kinds if kind.__module__.startswith("transformers."))]
+    functions = [original(each) for holder in holders for each in vars(holder).values()]
+    functions += [each for name, each in AttentionInterface().items() if name != NAME]
+    functions.append(torch.nn.functional.scaled_dot_product_attention)
+    parts: list[Any] = [repr(unwrapped(model).config.to_dict()), *map(list, global_hooks())]
+    parts.append({identity(each) for each in functions if inspect.isroutine(each)})
     for name, module in model.named_modules():
-        own = vars(module).get("forward")
-        code = (
-            type(module),
-            original(type(module).forward),
-            id(own),
-            getattr(own, "__code__", 0),
-            fused.can_fuse(module),
-        )
-        weights = [(each.dtype, each.device, each.shape) for each in module.parameters(recurse=False)]
-        parts.append((name, code, [handle for handle, _ in fused.user_hooks(module)], weights))
+        code = type(module), identity(vars(module).get("forward")), user_hooks(module), fused.can_fuse(module)
+        parts.append((name, code, [(each.dtype, each.device, each.shape) for each in module.parameters(recurse=False)]))
     return parts
 
 
 def _probe(model: Any) -> Architecture:
     runner = Runner(model, Architecture())
-    name = type(runner.inner).__name__
-    paths = torch.tensor(PATHS)[:, : runner.positions]
+    name, paths = type(runner.inner).__name__, torch.tensor(PATHS)[:, : runner.positions]
+    suspects = f". It has hooks or code of other packages on {', '.join(runner.altered):.200}" * bool(runner.altered)
     tokens, expected = _own_logits(runner, name, paths)
     is_finite = expected.isfinite()  # a model may rule tokens out
     is_proven = bool(is_finite.any(1).all())
 
-    def matches(active: Pass) -> bool:
-        active.isolate = not is_proven
-        logits = active.run().logits[[*(2 + paths).flatten().tolist(), 1]].float()
-        ours, theirs = logits.where(is_finite, 0), expected.where(is_finite, 0)
-        return bool(((ours - theirs).norm(dim=1) <= TOLERANCE[runner.device.type] * theirs.norm(dim=1)).all())
-
-    def plan() -> Plan:
+    def plan(order: int = 1) -> Plan:
         trees = {"far": (tokens[-1:], [-1]), "alone": (tokens[-1:], [-1]), "tree": (tokens[:-1], PARENTS)}
-        made = Plan.of(Cache(runner.device), trees, [0, 0, 0], runner.positions - 1, is_recurrent=True)
-        made.positions[0] = min(runner.positions - 1, FAR)
+        made = Plan.of(Cache(runner.device), dict([*trees.items()][::order]), [0, 0, 0], runner.positions - 1, True)
+        made.positions[min(order, 0)] = min(runner.positions - 1, FAR)
         return made
+
+    def errors(active: Pass) -> tuple[Tensor, Tensor]:
+        active.isolate = not is_proven
+        tree, alone = (active.plan.bounds[active.plan.sequences.index(each)] for each in ("tree", "alone"))
+        logits = active.run().logits[[*(tree + paths).flatten().tolist(), alone]]
+        return logits, row_errors(logits, expected, is_finite)
 
     survey = Survey(runner, plan())
     try:
-        is_right = matches(survey)
+        logits, error = errors(survey)
         survey.check_reached()
-    except Exception as error:  # its code met something other than what it was written for
-        raise unsupported(name, survey.explain(error)) from error
-    if not is_right:
-        added = [key or "the model" for key, module in runner.modules.items() if not fused.is_stock(module)]
-        suspects = f". It has hooks or code of other packages on {', '.join(added):.200}" * bool(added)
-        raise unsupported(name, f"on a tree of tokens it does not give the logits of its own forward{suspects}")
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as cause:  # its code met something other than what it was written for
+        raise unsupported(name, survey.explain(cause) + suspects) from cause
     found = Architecture(tuple(survey.found), survey.scanned > 0, expected.shape[1], is_proven)
+    is_right = error.max() <= TOLERANCE
+    if not is_right and not _is_float32(runner):
+        moved = row_errors(errors(Pass(runner, plan(-1)))[0], logits, is_finite)
+        is_right = (error.median() <= ROUGH_TOLERANCE) & (moved.max() <= REORDERED_TOLERANCE)
+    if not is_right:
+        raise unsupported(name, f"on a tree of tokens it does not give the logits of its own forward{suspects}")
     body = next((key for key, module in runner.modules.items() if fused.can_fuse(module)), None)
-    quicker = dataclasses.replace(found, fused=body)
-    return quicker if body and runner.device.type == "cpu" and matches(Pass(Runner(model, quicker), plan())) else found
+    if body and runner.device.type == "cpu":
+        quicker = dataclasses.replace(found, fused=body)
+        return quicker if errors(Pass(Runner(model, quicker), plan()))[1].max() <= TOLERANCE else found
+    return found
+
+
+def _is_float32(runner: Runner) -> bool:
+    """On a GPU, even a float32 model may be multiplied in TF32."""
+    return runner.device.type == "cpu"
 
 
 def _own_logits(runner: Runner, name: str, paths: Tensor) -> tuple[list[int], Tensor]:
@@ -136,7 +154,6 @@ class Survey(Pass):
         self.names = {module: name for name, module in runner.modules.items()}
         self.found: list[AttentionLayer] = []
         self.inputs: list[tuple[Tensor, Tensor]] = []  # each layer's keys and values
-        self.masks: list[tuple[Tensor, dict[str, Any]]] = []
         self.is_waiting = False  # keys have gone to the cache, and attention is yet to come
         self.cached_window = 0  # of those keys, in the model's own cache
 
@@ -155,8 +172,10 @@ class Survey(Pass):
             raise ValueError(OWN_CODE)
 
     def explain(self, error: Exception) -> str:
-        if isinstance(error, ValueError | AttributeError) and str(error).startswith(("it ", "its ")):  # one of ours
-            return str(error)
+        if isinstance(error, ValueError | AttributeError) and str(error).startswith(
+            ("it ", "its ", "the hook", "the attention mask")
+        ):
+            return str(error)  # one of ours
         if not any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in self.runner.sources):
             return OWN_CODE
         return f"its forward fails on a tree of tokens ({_brief(error)})"
@@ -166,10 +185,6 @@ class Survey(Pass):
             raise ValueError(OWN_CODE)
         self.is_waiting, self.cached_window = True, self.windows.get(layer_idx, 0)
         return keys, values
-
-    def mask(self, **options: Any) -> Tensor:
-        self.masks.append((super().mask(), options))
-        return self.masks[-1][0]
 
     def attention(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, *rest: Any, **options: Any
@@ -188,12 +203,11 @@ class Survey(Pass):
         self.inputs.append((k, v))
         self.runner.layers[module].append(self.found[-1])
         self.cached_window = 0
-        return super().attention(module, q, k, v, **options)
+        return super().attention(module, q, k, v, attention_mask, **options)
 
     def _reach(self, mask: Any) -> tuple[int, int]:
         """The window and the chunk. A short text would hide them, so they are read from the mask's function."""
-        functions = [options["mask_function"] for made, options in self.masks if made is mask]
-        terms = dict(_terms(functions[0])) if functions else {"causal_mask_function": 0} if mask is None else {}
+        terms = dict(_terms(self.masks[id(mask)][1])) if id(mask) in self.masks else {"causal_mask_function": 0}
         reach = terms.pop("sliding_window_overlay", 0), terms.pop("chunked_overlay", 0)
         if terms.keys() != {"causal_mask_function"} or all(reach):
             raise ValueError("its attention mask is not causal, a sliding window or chunks")

@@ -77,6 +77,9 @@ def check_model(model: Any) -> None:
             if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
                 kind = config.peft_type.value if config.is_prompt_learning else "activated LoRA"
                 raise unsupported(name, f"its PEFT adapter {adapter!r} ({kind}) works on a whole sequence at once")
+    own = vars(inner).get("prepare_inputs_for_generation")
+    if own and not hasattr(holder, "peft_config") and holder is not inner:
+        raise unsupported(name, "its prepare_inputs_for_generation has been replaced, and the loop does not call that")
     for key, module in model.named_modules():
         if type(module).__module__.startswith("torch.ao.nn.quantized"):
             raise unsupported(name, f"{key} is quantised (quantize_dynamic), so a token's rounding depends on others")

@@ -44,11 +44,13 @@ class _Float32(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in LOOKUPS:
             return _looked_up(function(*args, **kwargs), args)
+        if name == "__set__":  # as in `weight.data = ...`, which keeps the weight's type
+            return function(args[0], args[1].to(args[0].dtype) if isinstance(args[1], Tensor) else args[1])
         if name in PRODUCTS and not kwargs and (result := PRODUCTS[name](*args)) is not None:
             return result
         writes = name == "__setitem__" or (name[-1] == "_" and name[0] != "_")  # a write to a copy would be lost
         widened = [*args[:writes], *map(_widened, args[writes:])]
-        return function(*widened, **{key: _widened(value) for key, value in kwargs.items()})
+        return function(*widened, **{key: each if key == "out" else _widened(each) for key, each in kwargs.items()})
 
 
 def _widened(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """On a CPU, a Llama-like layer is four calls, where transformers' own forward makes about fifty."""
 
+import inspect
 import os
 import sys
 from typing import Any
@@ -10,25 +11,20 @@ from torch import Tensor, nn
 from specops._library import ops
 from specops.runtime.architecture import FUSED_TYPES
 from specops.runtime.float32 import natively
+from specops.runtime.hooks import global_hooks, user_hooks
 from specops.runtime.redirect import original
 
 FAMILIES = {f"transformers.models.{kind}.modeling_{kind}" for kind in FUSED_TYPES}
 SHIPPERS = ("torch", "transformers", "kernels")
 
 
-def user_hooks(module: nn.Module) -> list[tuple[int, Any]]:
-    """Without those that transformers leaves on a model after `output_hidden_states`, which only look on."""
-    hooks = (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
-    return [each for each in hooks if getattr(each[1], "__module__", "") != "transformers.utils.output_capturing"]
-
-
-def global_hooks() -> list[dict[int, Any]]:
-    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+def class_forward(kind: type) -> Any:
+    return original(inspect.getattr_static(kind, "forward"))
 
 
 def is_stock(module: nn.Module) -> bool:
     """Whether calling it runs the code of its class as transformers or torch shipped it, and nothing else."""
-    return not user_hooks(module) and "forward" not in vars(module) and _is_shipped(type(module).forward)
+    return not user_hooks(module) and "forward" not in vars(module) and _is_shipped(class_forward(type(module)))
 
 
 def is_plain_linear(module: Any, may_have_bias: bool = False) -> bool:
@@ -118,7 +114,7 @@ class FusedBody:
             if attention not in skipped:
                 tables = (cos, sin) if layer.is_rotary else (torch.ones_like(cos), torch.zeros_like(sin))
                 qkv = before(x, *tables, layer.gains[0], layer.norms[0].variance_epsilon, *layer.before)
-                attended = active.attend(active.runner.layers[attention][0], *qkv, scale=attention.scaling)
+                attended = active.attend(active.layer_of(attention), *qkv, scale=attention.scaling)
             x = after(
                 x, attended, layer.gains[1], layer.norms[1].variance_epsilon, *layer.after, layer.mlp not in skipped
             )

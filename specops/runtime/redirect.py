@@ -7,13 +7,12 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
 
 running: ContextVar[Any] = ContextVar("running", default=None)  # this thread's pass
 
@@ -31,14 +30,14 @@ class Redirects:
         self.places: set[tuple[Any, str]] = set(inherited.places if inherited else ())
 
     def add(self, target: Any, name: str, replacement: Callable[..., Any]) -> None:
-        """For a Python module's function, or for one object's method or property."""
+        """For a Python module's function, or for one object's method, property or attribute."""
         self.replacements[id(target), name] = replacement
         self.places.add((target if isinstance(target, ModuleType) else type(target), name))
 
 
 @contextlib.contextmanager
-def redirected(active: Any, modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Applies `active.redirects`. The modules run as in `eval()`, and whatever was compiled runs eagerly."""
+def redirected(active: Any) -> Iterator[None]:
+    """Applies `active.redirects`. A compiled graph would not see them, so while one may be met, none is used."""
     global _passes
     token = running.set(active)
     try:
@@ -46,13 +45,11 @@ def redirected(active: Any, modules: Iterable[nn.Module]) -> Iterator[None]:
             _passes += 1
             if _passes == 1:
                 _undo.callback(_installed.clear)
+            if active.runner.may_be_compiled and (torch.compiler, "set_stance") not in _installed:
+                _installed.add((torch.compiler, "set_stance"))
                 _undo.enter_context(torch.compiler.set_stance("force_eager"))
             for place in active.redirects.places - _installed:
                 _install(*place)
-            for module in modules:
-                if module.training:
-                    vars(module)["training"] = False
-                    _undo.callback(vars(module).update, training=True)
         yield
     finally:
         running.reset(token)
@@ -68,9 +65,9 @@ def original(function: Any) -> Any:
 
 
 def _install(owner: Any, name: str) -> None:
-    own = inspect.getattr_static(owner, name)
-    theirs = own.fget if isinstance(own, property) else own
-    assert theirs
+    attribute = property(lambda each: vars(each)[name], lambda each, value: vars(each).update({name: value}))
+    own: Any = inspect.getattr_static(owner, name, attribute)
+    theirs: Any = own.fget if isinstance(own, property) else own
     is_method = isinstance(owner, type)
 
     def either(*args: Any, **kwargs: Any) -> Any:

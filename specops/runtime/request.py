@@ -29,12 +29,16 @@ class Request:
     prompt_length: int
     room: int  # tokens that it may still emit
     sampling: SamplingParams = field(default_factory=SamplingParams)
-    seed: int = 0
+    seed: Any = None  # a signed 64-bit number; by default, one from torch's generator
     grammar: Any = None  # XGrammar's CompiledGrammar
     vocabulary: int = MAX_VOCABULARY  # the target's size
     images: Images | None = None  # in the prompt
     # What is learnt from a request may serve only those of its group. None is the group of all that share.
     group: int | None = field(default_factory=_groups.__next__)
+
+    def __post_init__(self) -> None:
+        if self.seed is None:
+            self.seed = seeds_for(None, 1)[0] if self.sampling.temperature else 0
 
     @property
     def likely_length(self) -> int:
@@ -76,6 +80,7 @@ def make_requests(
     *,
     seed: Any = None,
     grammar: Any = None,
+    use_generation_config: bool = True,
     **options: Any,
 ) -> list[Request]:
     """`options` are fields of `SamplingParams`, and override `sampling`."""
@@ -90,7 +95,9 @@ def make_requests(
     for key, each in {id(each): each for each in given}.items():
         if not isinstance(each, SamplingParams):
             raise TypeError(f"sampling must be a specops.SamplingParams, got {type(each).__name__}")
-        resolved[key] = dataclasses.replace(each, **options).over(checkpoint, vocabulary)
+        resolved[key] = dataclasses.replace(each, **options).over(
+            checkpoint if use_generation_config else {}, vocabulary
+        )
     is_greedy = not any(each.temperature for each in resolved.values())
     seeds = seeds_for(0 if seed is None and is_greedy else seed, count)  # greedy decoding leaves the generator alone
     requests = []

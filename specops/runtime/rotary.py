@@ -26,6 +26,8 @@ def switch_of(module: Any) -> int:
 def by_own_length(active: Any, module: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     plan = active.plan
     lengths = (plan.positions + 1 if plan.text_lengths is None else plan.text_lengths).clamp(min=switch_of(module))
+    if module.rope_type == "longrope":  # it has only two sets of frequencies
+        lengths = lengths.where(lengths == switch_of(module), lengths.max())
     scratch = copy.copy(module)  # it keeps the frequencies of its longest call
     scratch._buffers = {name: buffer.clone() for name, buffer in module._buffers.items()}
     first = torch.zeros_like(position_ids[..., :1])

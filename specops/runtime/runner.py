@@ -16,9 +16,10 @@ from specops._library import MAX_POSITIONS, ops
 from specops.runtime import fused, rotary
 from specops.runtime.architecture import Architecture, AttentionLayer, position_limit, unwrapped
 from specops.runtime.float32 import experts, in_float32, natively
+from specops.runtime.hooks import KINDS, checked_hooks, global_hooks, user_hooks
 from specops.runtime.plan import Plan
 from specops.runtime.recurrent import SCANS
-from specops.runtime.redirect import Redirects, redirected, running
+from specops.runtime.redirect import Redirects, original, redirected, running
 
 NAME = "specops"  # under which transformers finds our attention, masks and experts
 MOST_LATENT, MOST_LATENT_KEY = 512, 576  # as in csrc/attention/checks.h
@@ -53,12 +54,16 @@ class Runner:
         self.latent = {module for module in self.modules.values() if _is_latent(module)}
         self.switching = [module for module in self.modules.values() if rotary.switch_of(module)]
         self.classes = {type(module) for module in self.modules.values()}
-        sources = {sys.modules.get(base.__module__) for kind in self.classes for base in kind.__mro__}
-        self.sources = sources = {
-            source for source in sources if source and source.__name__.startswith("transformers.models.")
-        }
+        names = {base.__module__ for kind in self.classes for base in kind.__mro__}
+        self.sources = sources = [
+            sys.modules[name] for name in sorted(names) if name.startswith("transformers.models.")
+        ]
 
-        self.redirects = Redirects()
+        self.as_in_eval = Redirects()
+        for module in self.modules.values():
+            if vars(module).get("training"):
+                self.as_in_eval.add(module, "training", lambda *_: False)
+        self.redirects = Redirects(self.as_in_eval)
         for config in self.configs:
             self.redirects.add(config, "_attn_implementation", lambda *_: NAME)
             if self.device.type == "cpu":
@@ -71,17 +76,23 @@ class Runner:
             self.redirects.add(module, "expand_kv", lambda _, __, latent, rope: (torch.cat([latent, rope], -1), latent))
         for module in self.switching:
             self.redirects.add(module, "forward", rotary.by_own_length)
-        self.called = [*self.modules.values()]
+        for name, module in self.modules.items():
+            for kind in KINDS if user_hooks(module) else ():
+                self.redirects.add(module, kind, functools.partial(checked_hooks, name, kind))
+        self.altered = [name or "the model" for name, module in self.modules.items() if not fused.is_stock(module)]
+        self.may_be_compiled = self.altered or any(
+            vars(each).get("_compiled_call_impl") for each in self.modules.values()
+        )
         self.bare: fused.FusedBody | None = None
         if architecture.fused is not None:
             self.redirects.add(body := self.modules[architecture.fused], "forward", kernels := fused.FusedBody(body))
             self.bare = kernels if fused.is_bare(model) and not self.switching else None
-            self.called = [*{*self.called} - {*body.layers.modules()}]
 
         parts = operator.attrgetter("_modules", "_parameters", "_forward_pre_hooks", "_forward_hooks")
         self._attributes: list[Any] = [*map(vars, self.modules.values())]
-        self._tables = [table for module in self.modules.values() for table in parts(module)]
-        self._tables += [*map(vars, [*self.configs, *sources]), *fused.global_hooks()]
+        tables = itertools.chain.from_iterable(map(parts, self.modules.values()))
+        self._tables = [table for table in tables if isinstance(table, dict)]  # a traced module's are not
+        self._tables += [*map(vars, [*self.configs, *sources]), *global_hooks()]
         self._weight = next(model.parameters())
         self._as_bound = self._parts()
 
@@ -94,7 +105,8 @@ class Runner:
         return [
             *itertools.chain.from_iterable(map(dict.values, filter(None, self._tables))),
             *map(operator.methodcaller("get", "forward"), self._attributes),
-            *(kind.forward for kind in self.classes),
+            *map(operator.methodcaller("get", "training"), self._attributes),
+            *map(fused.class_forward, self.classes),
             self._weight.dtype,
             self._weight.device == self.device,
         ]
@@ -106,6 +118,16 @@ class Runner:
             if hasattr(head := getattr(module, "get_output_embeddings", lambda: None)(), "weight"):
                 return head
         raise ValueError(f"{type(self.inner).__name__} has no LM head with a matrix, so it cannot draft")
+
+    @functools.cached_property
+    def recorded(self) -> list[nn.Module]:
+        """The decoder and the layers that give its `hidden_states`. transformers would leave hooks on them for good."""
+        decoder = self.inner.get_decoder()
+        kind = getattr(decoder, "can_record_outputs", {}).get("hidden_states")
+        kind = getattr(kind, "target_class", kind)
+        if not isinstance(kind, type) or self.architecture.fused:
+            return []
+        return [module for module in decoder.modules() if module is decoder or isinstance(module, kind)]
 
     @functools.cached_property
     def depth(self) -> int:
@@ -123,10 +145,10 @@ class Runner:
     def by_itself(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the model or a part of it with its own attention, though on a CPU still in float32."""
         plain = Pass(self, None)
-        plain.redirects = Redirects()
+        plain.redirects = Redirects(self.as_in_eval)
         for config in self.configs if self.device.type == "cpu" else ():
             plain.redirects.add(config, "_experts_implementation", lambda *_: "eager")  # the others gather weights
-        with torch.no_grad(), redirected(plain, self.modules.values()), in_float32(self.device):
+        with torch.no_grad(), redirected(plain), in_float32(self.device):
             return function(*args, **kwargs)
 
 
@@ -146,11 +168,13 @@ class Pass:
         self.redirects, self.skipped = runner.redirects, {runner.blocks[layer][half] for layer, half in skip}
         self.visits: Counter[nn.Module] = Counter()
         self.scanned = 0
+        self.masks: dict[int, tuple[Tensor, Any]] = {}  # that were asked for, by id: each with its function
 
     @torch.no_grad()
     def run(self, rows: Tensor | None = None, hidden: Sequence[int] = (), head: bool = True) -> Scored:
         logits, states = (self._run_bare if self.runner.bare else self._run_model)(rows, bool(hidden), head)
-        return Scored(logits, torch.stack([states[layer][0] for layer in hidden], 1) if hidden else None, self.plan)
+        picked = [states[layer].flatten(0, -3)[0] for layer in hidden]  # of Gemma 3n's several streams, the first
+        return Scored(logits, torch.stack(picked, 1) if picked else None, self.plan)
 
     def _run_bare(self, rows: Tensor | None, keeps_states: bool, head: bool) -> tuple[Tensor, Any]:
         """With nothing of the user's to run, a pass is spared transformers' wrappers: a millisecond, in cold caches."""
@@ -171,21 +195,23 @@ class Pass:
                 self._replace(block["mlp"], lambda _, __, hidden_states: hidden_states * 0)
         if not head:
             self._replace(runner.head, _stop_at_head)
+        states: list[Tensor] = []
+        for module in runner.recorded if keeps_states else ():
+            self._replace(module, functools.partial(_record, states))
+        flags = {"use_cache": False, "return_dict": True, "output_hidden_states": keeps_states and not runner.recorded}
         kept = rows if rows is not None and len(rows) < count else torch.arange(count, device=runner.device)
         options = {"input_ids": plan.tokens[None], "position_ids": plan.positions[None], "logits_to_keep": kept}
         if runner.positions < MAX_POSITIONS and not runner.has_scans:  # OPT and its kin would size one by the cache
             options["attention_mask"] = torch.ones_like(plan.tokens[None])
-        with redirected(self, runner.called), in_float32(runner.device):
+        with redirected(self), in_float32(runner.device):
             if plan.images:
                 embeddings = runner.inner.get_input_embeddings()(options.pop("input_ids"))
                 options["inputs_embeds"] = plan.images.put_in(embeddings[0])[None]
             try:
-                output = runner.model(
-                    **options, cache=self, use_cache=False, return_dict=True, output_hidden_states=keeps_states
-                )
-                logits, states = output.logits[0], output.hidden_states
+                output = runner.model(**options, cache=self, **flags)
+                logits, states = output.logits[0], states or output.hidden_states
             except _ReachedHead as reached:
-                logits, states = reached.args[0][0], None
+                logits = reached.args[0][0]
         # A model that does not know `logits_to_keep` gives every row.
         return logits[rows] if rows is not None and len(logits) == count else logits, states
 
@@ -198,12 +224,19 @@ class Pass:
         self.visits[module] += 1
         return self.runner.layers[module][self.visits[module] - 1]
 
-    def mask(self, **options: Any) -> Tensor:
-        """Admission has noted what each layer's mask means. With four dimensions, transformers just passes it on."""
-        return torch.empty(1, 1, 0, 0, device="meta")
+    def mask(self, mask_function: Any, **options: Any) -> Tensor:
+        """A stand-in, which transformers passes on as it is. Admission has noted what each layer's mask means."""
+        with torch.inference_mode(False):  # so that a write to it is counted
+            mask = torch.empty(1, 1, 2**24, 2**24, device="meta")
+        self.masks[id(mask)] = mask, mask_function
+        return mask
 
-    def attention(self, module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
+    def attention(
+        self, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any
+    ) -> tuple[Tensor, None]:
         """It gets `[1, heads, T, dim]`, and gives `[1, T, heads, dim]`."""
+        if attention_mask is not None and (id(attention_mask) not in self.masks or attention_mask._version):
+            raise ValueError("the attention mask is changed after transformers has made it, by its own code or a hook")
         known = {"softcap": options.get("softcap") or 0.0, "sinks": options.get("s_aux")}
         known["scale"] = q.shape[3] ** -0.5 if options.get("scaling") is None else float(options["scaling"])
         if module not in self.runner.latent:
@@ -267,6 +300,15 @@ class Pass:
 
 def _stop_at_head(active: Pass, head: nn.Module, hidden_states: Tensor) -> NoReturn:
     raise _ReachedHead(hidden_states)
+
+
+def _record(states: list[Tensor], active: Pass, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    output = original(type(module).__call__)(module, *args, **kwargs)
+    if module is active.runner.recorded[0]:
+        states[-1] = output.last_hidden_state
+    else:
+        states += [*args[: not states], output[0] if isinstance(output, tuple) else output]
+    return output
 
 
 def _dense_rows(rows: Tensor) -> Tensor:

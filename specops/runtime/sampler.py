@@ -37,7 +37,7 @@ class Sampler:
 
     def __init__(self, requests: Sequence[Request], vocabulary: int, device: torch.device) -> None:
         self.vocabulary, self.device = vocabulary, device
-        self.slots = {request.index: slot for slot, request in enumerate(requests)}
+        self.requests, self.slots = [*requests], {id(request): slot for slot, request in enumerate(requests)}
         options = [request.sampling for request in requests]
         self.by_slot = filters(requests, device) | {"stop_tokens": self._padded(each.stop_tokens for each in options)}
         if any(getattr(each, name) not in (None, off) for each in options for name, off in PENALTIES.items()):
@@ -61,7 +61,9 @@ class Sampler:
         self, requests: Sequence[Request], tokens: Tensor, parents: Tensor, cu_nodes: Tensor
     ) -> dict[str, Any]:
         """`verify`'s options for a tree at each request's last token."""
-        rows = [(self.slots[each.index], len(each.tokens) - 1, each.room, each.until_stop) for each in requests]
+        if not all(id(request) in self.slots for request in requests):
+            raise ValueError("this Sampler was made for other requests: make one for each batch")
+        rows = [(self.slots[id(each)], len(each.tokens) - 1, each.room, each.until_stop) for each in requests]
         slots, positions, room, until_stop = torch.tensor(rows, device=self.device).T
         arguments = self.by_slot | {"slots": slots, "positions": positions, "max_tokens": room}
         if any(request.sampling.min_tokens for request in requests):
@@ -91,7 +93,7 @@ class Sampler:
 
     def _record(self, request: Request, tokens: list[int]) -> bool:
         """Says whether the tokens complete the request's grammar."""
-        slot = self.slots[request.index]
+        slot = self.slots[id(request)]
         if "output_counts" in self.by_slot:
             emitted = torch.tensor(tokens, dtype=torch.int64, device=self.device)
             self.by_slot["output_counts"][slot].index_add_(0, emitted, torch.ones_like(emitted).int())

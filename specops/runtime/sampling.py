@@ -16,6 +16,7 @@ UNSUPPORTED = {
     "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "min_length": 0,
     "guidance_scale": 1, "forced_bos_token_id": None, "forced_eos_token_id": None, "stop_strings": None,
     "exponential_decay_length_penalty": None, "watermarking_config": None,
+    "num_beams": 1, "penalty_alpha": 0, "dola_layers": None, "token_healing": False,
 }  # fmt: skip
 UNSUPPORTED_FILTERS = {"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
 

@@ -15,6 +15,7 @@ from specops.runtime.architecture import IMAGE_TYPES
 from specops.runtime.cache import Cache
 from specops.runtime.draft import MAX_NODES, Draft
 from specops.runtime.plan import Plan, View, Watcher
+from specops.runtime.rotary import switch_of
 from specops.runtime.runner import Pass, Scored
 from specops.runtime.vision import Images, place_images
 
@@ -38,6 +39,8 @@ class Session:
         self.cache = Cache(self.device)
         self.tokens: dict[Any, list[int]] = {}  # what each sequence has in the cache
         self.images: dict[Any, Any] = {}  # as each sequence was last given them
+        self.moved: set[Hashable] = set()  # by `sync`, `commit` or `fork`, since a speculative step last looked
+        self._planned: Plan | None = None  # that may still be run
         self._scored: Plan | None = None  # that may still be committed
 
     def sync(
@@ -53,22 +56,32 @@ class Session:
         output, or its features, for each text that has any. The other options are `forward`'s.
         """
         _check_mapping("texts", "token-id lists", texts)
-        whole, placed, given = {}, {}, images or {}
+        if options.get("skip") or (self.strict and options.get("narrow")):
+            raise ValueError("skip and narrow are for drafting, so what they read cannot be kept: use forward")
+        whole, kept, placed, given = {}, {}, {}, images or {}
+        switches = [*map(switch_of, self.runner.switching)]
         for sequence, text in texts.items():
-            whole[sequence] = tokens = token_ids(f"texts[{sequence!r}]", text, self.architecture.vocabulary)
-            self._check_length(sequence, whole_number(f"the length of texts[{sequence!r}]", len(tokens), 1, 2**30))
-            if (own := given.get(sequence)) is not None:
-                placed[sequence] = own if isinstance(own, Images) else place_images(self.runner, sequence, tokens, own)
-        for sequence, tokens in whole.items():
-            has_same_images = given.get(sequence) is self.images.get(sequence)
-            self.rollback(sequence, shared_length(self.tokens.get(sequence, []), tokens[:-1]) * has_same_images)
+            name, cached, own = f"texts[{sequence!r}]", self.tokens.get(sequence, []), given.get(sequence)
+            tokens = text if type(text) is list else [*as_list(name, "token ids", text)]
+            self._check_length(sequence, whole_number(f"the length of {name}", len(tokens), 1, 2**30))
+            is_stale = own is not self.images.get(sequence) or any(
+                (len(cached) > at) != (len(tokens) > at) for at in switches
+            )
+            kept[sequence] = shared = 0 if is_stale else min(shared_length(cached, tokens), len(tokens) - 1)
+            whole[sequence] = tokens[:shared] + token_ids(name, tokens[shared:], self.architecture.vocabulary, shared)
+            if own is not None:
+                placed[sequence] = (
+                    own if isinstance(own, Images) else place_images(self.runner, sequence, whole[sequence], own)
+                )
+        for sequence in whole:
+            self.rollback(sequence, kept[sequence])
             self.images[sequence] = given.get(sequence)
+        self.moved.update(whole)
         passes = []
         for spans in self._chunks(whole, placed):
             plan = self._plan_prefill(spans, whole, placed)
-            last = [
-                row - 1 for row, (each, _, end) in zip(plan.bounds[1:], spans, strict=True) if end == len(whole[each])
-            ]
+            ends = (end == len(whole[sequence]) for sequence, _, end in spans)
+            last = [row - 1 for row in itertools.compress(plan.bounds[1:], ends)]
             passes.append(self.forward(plan, rows=last, **options)[:2])
             plan.keep(None, plan.cu_nodes.diff())
             self.record({sequence: whole[sequence][start:end] for sequence, start, end in spans})
@@ -85,13 +98,12 @@ class Session:
             tokens = token_ids("Draft.tokens", tree.tokens, self.architecture.vocabulary)
             whole_number("the length of Draft.tokens", len(tokens), 1, 2**30 if tree.parents is None else MAX_NODES)
             checked[sequence] = tokens, tree.checked_parents()
-        self._scored = None
+        self._planned = self._scored = None
         last = self.runner.positions - (not self.strict)
         plan = Plan.of(self.cache, checked, prefixes, last, self.architecture.is_recurrent)
-        for sequence, positions in (
-            zip(trees, plan.positions.tensor_split(plan.bounds[1:-1]), strict=True) if self.strict else ()
-        ):
-            self._check_length(sequence, int(positions.max()) + 1)
+        for sequence, (first, end) in zip(trees, itertools.pairwise(plan.bounds), strict=True) if self.strict else ():
+            self._check_length(sequence, int(plan.positions[first:end].max()) + 1)
+        self._planned = plan
         return plan
 
     def forward(
@@ -121,6 +133,8 @@ class Session:
         if (runner.architecture.layers, runner.device) != (self.architecture.layers, self.device):
             raise RuntimeError("the model's attention layers or its device have changed: start a new Session")
         plan = trees if isinstance(trees, Plan) else self.plan(trees)
+        if self.strict and not (self._planned and plan.block_table is self._planned.block_table):
+            raise RuntimeError("this plan is out of date: the session has planned again, or has changed")
         if watcher or narrow:
             plan = dataclasses.replace(plan, watcher=watcher, view=narrow(plan) if narrow else None)
         if hidden and not head:
@@ -129,7 +143,7 @@ class Session:
         kept = None if rows is None else torch.as_tensor(rows, dtype=torch.int64, device=self.device)
         self._scored = None
         scored = Pass(runner, plan, skip, isolate).run(kept, layers, head)
-        self._scored = None if skip else plan
+        self._scored = None if skip or narrow else plan
         return scored
 
     def commit(self, scored: Scored, path: Tensor | Sequence[Sequence[int]], lengths: Any = None) -> None:
@@ -156,16 +170,18 @@ class Session:
         padded = self.tensor([[*nodes, *[-1] * (width - len(nodes))] for nodes in paths])
         plan.keep(padded, self.tensor([*map(len, paths)]))
         self.record(kept)
+        self.moved.update(kept)
 
     def record(self, kept: Mapping[Any, Sequence[int]]) -> None:
         """The host's half of a commit, whose other half is `Plan.keep`. A CUDA graph can hold only that one."""
-        self._scored = None
+        self._planned = self._scored = None
         for sequence, tokens in kept.items():
             self.tokens.setdefault(sequence, []).extend(tokens)
 
     def rollback(self, sequence: Hashable, length: int) -> None:
         """Keeps at most the sequence's first `length` tokens. A recurrent state cannot go back, so it keeps none."""
-        tokens, self._scored = self.tokens.setdefault(sequence, []), None
+        tokens = self.tokens.setdefault(sequence, [])
+        self._planned = self._scored = None
         if whole_number("length", length, 0, 2**63) < len(tokens):
             del tokens[0 if self.architecture.is_recurrent else length :]
 
@@ -174,18 +190,17 @@ class Session:
         if sequence not in self.tokens or into == sequence:
             raise ValueError(f"fork needs a sequence of this session and another name, got {sequence!r} and {into!r}")
         self.cache.fork(sequence, into, len(self.tokens[sequence]))
-        self.tokens[into], self.images[into], self._scored = (
-            self.tokens[sequence].copy(),
-            self.images.get(sequence),
-            None,
-        )
+        self.tokens[into], self.images[into] = self.tokens[sequence].copy(), self.images.get(sequence)
+        self.moved.add(into)
+        self._planned = self._scored = None
 
     def release(self, sequence: Hashable) -> None:
         """Frees the sequence's pages and state for others."""
         self.cache.release(sequence)
         self.tokens.pop(sequence, None)
         self.images.pop(sequence, None)
-        self._scored = None
+        self.moved.discard(sequence)
+        self._planned = self._scored = None
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
@@ -204,8 +219,7 @@ class Session:
         for sequence, text in texts.items():
             start, two_way = len(self.tokens[sequence]), self._two_way(images.get(sequence))
             while start < len(text):
-                end = min(start + (room // 2 if two_way else room) or 1, len(text))
-                end = max(end, start + 1)
+                end = min(start + max(room // 2 if two_way else room, 1), len(text))
                 while {end - 1, end} <= two_way:  # an image is read in one pass
                     end += 1
                 spans.append((sequence, start, end))
@@ -221,11 +235,8 @@ class Session:
         more: dict[str, Any] = {}
         if self.runner.switching:
             more["text_lengths"] = self.tensor([len(texts[each]) for each, *span in spans for _ in range(*span)])
-        if seen := [
-            images[each].within(*span, row)
-            for (each, *span), row in zip(spans, plan.bounds, strict=False)
-            if images.get(each)
-        ]:
+        firsts = zip(spans, plan.bounds, strict=False)
+        if seen := [images[each].within(*span, row) for (each, *span), row in firsts if images.get(each)]:
             more["images"] = Images(*map(torch.cat, zip(*seen, strict=True)))
         if two_way := self._two_way(more.get("images")):
             ahead = [0] * plan.bounds[-1]

@@ -14,7 +14,7 @@ from specops.runtime.draft import MAX_NODES, Draft, check_drafts, draft_distribu
 from specops.runtime.plan import Plan
 from specops.runtime.request import Request
 from specops.runtime.sampler import Sampler
-from specops.runtime.session import Session
+from specops.runtime.session import Session, shared_length
 
 MOST_UNREAD = 64  # tokens before a root that may ride in its pass
 
@@ -55,9 +55,11 @@ def speculative_step(
 ) -> StepResult:
     """Scores a draft after each request's last token, extends the request by what is accepted, and commits that.
 
-    The session must hold a start of each request's text, under its index. `options` are `Session.forward`'s.
+    The session holds each request under its index, and reads what it lacks. `options` are `Session.forward`'s.
     """
     check_drafts(drafts, len(requests))
+    if not requests or not all(request.room for request in requests):
+        raise ValueError("a step needs one or more requests, and none that has ended (with a room of 0)")
     own, whole, max_len = [], {}, 1
     for request, draft in zip(requests, drafts, strict=True):
         tokens = token_ids("Draft.tokens", draft.tokens, session.architecture.vocabulary)
@@ -124,12 +126,19 @@ class PlannedStep(NamedTuple):
 def _catch_up(session: Session, request: Request) -> list[int]:
     """Leaves the session just short of the request's root, and gives the few tokens in between."""
     text, index, images = request.tokens, request.index, {request.index: request.images}
+    if len(text) == request.prompt_length and request.images and len(text) - 1 in request.images.places:
+        raise ValueError(f"prompts[{index}] ends in an image, so its first token must come from prefill")
+    if session.strict or index in session.moved:  # otherwise it holds what the last step left
+        session.rollback(index, shared_length(session.tokens.get(index, []), text))
+    needs_whole_prompt = request.images or session.runner.switching  # the rotary embedding depends on its length
+    if needs_whole_prompt and len(session.tokens.get(index, ())) < request.prompt_length - 1:
+        session.sync({index: text[: request.prompt_length]}, images=images)
     if request.prompt_length < len(text) == reread_past(session.runner.inner.config) + 1:
-        session.rollback(index, 0)
         session.sync({index: text}, images=images)
     session.rollback(index, len(text) - 1)
-    if len(text) - 1 - len(session.tokens[index]) > MOST_UNREAD * (not request.images or bool(session.tokens[index])):
+    if len(text) - 1 - len(session.tokens[index]) > MOST_UNREAD:
         session.sync({index: text[:-1]}, images=images)
+    session.moved.discard(index)
     return text[len(session.tokens[index]) : -1]
 
 

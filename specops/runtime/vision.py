@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from specops.runtime.architecture import IMAGE_TYPES
+from specops.runtime.architecture import IMAGE_TYPES, unsupported
 
 
 class Images(NamedTuple):
@@ -71,4 +71,8 @@ def place_images(runner: Any, key: Any, tokens: list[int], given: Any) -> Images
 def _image_model(runner: Any) -> Any:
     if runner.inner.config.model_type not in IMAGE_TYPES:
         raise ValueError(f"{type(runner.inner).__name__} takes no images here: only {', '.join(IMAGE_TYPES)} do")
+    body = runner.inner.model
+    for name in vars(body).keys() & {*dir(type(body))} - {"forward", "get_image_features"}:
+        if inspect.isfunction(inspect.getattr_static(type(body), name)):
+            raise unsupported(type(runner.inner).__name__, f"its {name} has been replaced, and our images go past that")
     return runner.inner

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from specops.adapters.transformers._handover import KeepsTokenizers, callers_arguments
 from specops.adapters.transformers._processors import read_processors
-from specops.adapters.transformers._refusals import check_config, check_inputs, check_token_types, padding_of, refusal
+from specops.adapters.transformers._refusals import (
+    check_config,
+    check_inputs,
+    check_peft_names,
+    check_token_types,
+    padding_of,
+    refusal,
+)
 from specops.decoding import Decoder
 from specops.drafters.model import ModelDrafter
 from specops.runtime.architecture import unwrapped
@@ -44,6 +51,7 @@ def generate(
         model, model_kwargs, "streamer", "assistant_model", "synced_gpus"
     )
     try:
+        check_peft_names(model)
         check_config(model, generation_config)
         encoded = dict(model_kwargs.pop("mm_encoder_outputs", None) or {})
         images = encoded.pop("image", None)

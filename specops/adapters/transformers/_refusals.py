@@ -27,7 +27,7 @@ HARMLESS = (
     "transformers_version", "_from_model_config",
 )  # fmt: skip
 # The value, besides None and False, that turns a refused field off.
-OFF = {"num_beams": 1, "penalty_alpha": 0, "cache_implementation": "dynamic", **UNSUPPORTED, **UNSUPPORTED_FILTERS}
+OFF = {"cache_implementation": "dynamic", **UNSUPPORTED, **UNSUPPORTED_FILTERS}
 KNOWN_INPUTS = ("attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep")
 WAY_OUT = "leave that out, or call generate without custom_generate"
 
@@ -51,6 +51,18 @@ def check_config(model: Any, config: Any) -> None:
     ]
     if refused:
         raise refusal(", ".join(refused), "turn that off, or call generate without custom_generate")
+
+
+def check_peft_names(model: Any) -> None:
+    """PEFT passes `adapter_names` by hooks, which it leaves on the model after any error. So they come off here."""
+    tables = [module._forward_pre_hooks for module in model.modules() if module._forward_pre_hooks]
+    found = [
+        (hooks, key) for hooks in tables for key in hooks if "adapter_names" in getattr(hooks[key], "keywords", ())
+    ]
+    for hooks, key in found:
+        del hooks[key]
+    if found:
+        raise refusal("adapter_names", "choose one adapter for the batch with set_adapter")
 
 
 def check_inputs(input_ids: Tensor, inputs: dict[str, Any]) -> None:
