@@ -120,7 +120,7 @@ class Runner:
         raise ValueError(f"{type(self.inner).__name__} has no LM head with a matrix, so it cannot draft")
 
     @functools.cached_property
-    def recorded(self) -> list[nn.Module]:
+    def recorded(self) -> list[Any]:
         """The decoder and the layers that give its `hidden_states`. transformers would leave hooks on them for good."""
         decoder = self.inner.get_decoder()
         kind = getattr(decoder, "can_record_outputs", {}).get("hidden_states")
