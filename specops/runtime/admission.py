@@ -110,7 +110,7 @@ def _probe(model: Any) -> Architecture:
     if not is_right:
         raise unsupported(name, f"on a tree of tokens it does not give the logits of its own forward{suspects}")
     body = next((key for key, module in runner.modules.items() if fused.can_fuse(module)), None)
-    if body and runner.device.type == "cpu":
+    if body and runner.device.type == "cpu" and len(fused.FusedBody(runner.modules[body]).layers) == len(found.layers):
         quicker = dataclasses.replace(found, fused=body)
         return quicker if errors(Pass(Runner(model, quicker), plan()))[1].max() <= TOLERANCE else found
     return found

@@ -107,14 +107,15 @@ class FusedBody:
         before, after = ops._before_attention.default, ops._after_attention.default
         x, states, skipped = embeddings.float().contiguous(), [], active.skipped
         cos, sin = (table[0].contiguous() for table in body.rotary_emb(x, positions))
-        for layer in self.layers:
+        attend = active.attend if active.isolate else active.plan.attend
+        for layer, admitted in zip(self.layers, active.runner.architecture.layers, strict=True):
             if keeps:
                 states.append(x[None])
             attention, attended = layer.attention, None
             if attention not in skipped:
                 tables = (cos, sin) if layer.is_rotary else (torch.ones_like(cos), torch.zeros_like(sin))
                 qkv = before(x, *tables, layer.gains[0], layer.norms[0].variance_epsilon, *layer.before)
-                attended = active.attend(active.layer_of(attention), *qkv, scale=attention.scaling)
+                attended = attend(admitted, *qkv, scale=attention.scaling)
             x = after(
                 x, attended, layer.gains[1], layer.norms[1].variance_epsilon, *layer.after, layer.mlp not in skipped
             )

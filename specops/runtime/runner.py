@@ -179,7 +179,7 @@ class Pass:
     def _run_bare(self, rows: Tensor | None, keeps_states: bool, head: bool) -> tuple[Tensor, Any]:
         """With nothing of the user's to run, a pass is spared transformers' wrappers: a millisecond, in cold caches."""
         model, plan = self.runner.model, self.plan
-        x = model.model.embed_tokens.weight[plan.tokens]
+        x = model.model.embed_tokens.weight.index_select(0, plan.tokens)
         states = self.runner.bare.run(self, model.model, x, plan.positions[None], keeps_states)  # type: ignore[union-attr]
         last = states[-1][0] if rows is None else states[-1][0, rows]
         return ops.linear.default(last, model.lm_head.weight) if head else last, states
@@ -220,10 +220,6 @@ class Pass:
             self.redirects = Redirects(self.redirects)
         self.redirects.add(module, "__call__", replacement)
 
-    def layer_of(self, module: nn.Module) -> AttentionLayer:
-        self.visits[module] += 1
-        return self.runner.layers[module][self.visits[module] - 1]
-
     def mask(self, mask_function: Any, **options: Any) -> Tensor:
         """A stand-in, which transformers passes on as it is. Admission has noted what each layer's mask means."""
         with torch.inference_mode(False):  # so that a write to it is counted
@@ -251,7 +247,8 @@ class Pass:
     @natively
     def _attend_by_token(self, module: nn.Module, *qkv: Any, **options: Any) -> Tensor:
         rows = [each if isinstance(each, int) else _dense_rows(each[0].transpose(0, 1)) for each in qkv]
-        return self.attend(self.layer_of(module), *rows, **options)[None]
+        self.visits[module] += 1
+        return self.attend(self.runner.layers[module][self.visits[module] - 1], *rows, **options)[None]
 
     def attend(self, layer: AttentionLayer, *qkv: Any, **options: Any) -> Tensor:
         if self.isolate:

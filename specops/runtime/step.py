@@ -101,8 +101,8 @@ class PlannedStep(NamedTuple):
             places = torch.arange(MOST_UNREAD + path.shape[1], device=path.device)
             later = path.gather(1, (places - unread[:, None]).clamp(0, path.shape[1] - 1)) + unread[:, None]
             kept, lengths = later.where(places >= unread[:, None], places), lengths + unread
-        # A NaN in a rejected branch may have spoilt its tree. Then nothing is kept, and `finish` goes again.
-        plan.keep(kept, lengths if isolate else lengths * (status.min() >= 0))
+        # A NaN in a rejected branch may have spoilt its tree. Then `finish` goes again, so no state may move on.
+        plan.keep(kept, lengths * (status.min() >= 0) if plan.scans and not isolate else lengths)
         return scored.logits, scored.hidden, tokens, path, status
 
     def finish(self, requests: Sequence[Request], launched: tuple[Any, ...]) -> StepResult:
