@@ -398,18 +398,23 @@ def test_it_pickles_as_a_function_does():
 
 
 def test_a_call_keeps_nothing_and_leaves_the_model_as_it_was(monkeypatch):
-    model, made, sync = tiny(), [], specops.Session.sync
+    model, made, sync, run = tiny(), [], specops.Session.sync, specops.Decoder.run
 
     def watched(session, *arguments, **options):
         made.extend(map(weakref.ref, (session, session.runner, session.cache)))
         return sync(session, *arguments, **options)
 
+    def watched_run(decoder, requests):
+        made.extend(map(weakref.ref, (decoder, decoder._runner, decoder._drafter)))
+        return run(decoder, requests)
+
     monkeypatch.setattr(specops.Session, "sync", watched)
+    monkeypatch.setattr(specops.Decoder, "run", watched_run)
     before = repr(model), set(vars(model)), model.config.to_json_string(), model.generation_config.to_json_string()
     gc.disable()  # a cache on a GPU must not wait for the collector
     try:
         ours(model, max_time=-1.0)
-        assert [each() for each in made] == [None] * 3
+        assert [each() for each in made] == [None] * 6
     finally:
         gc.enable()
     after = repr(model), set(vars(model)), model.config.to_json_string(), model.generation_config.to_json_string()

@@ -191,11 +191,12 @@ def test_smartspec_takes_the_length_of_the_highest_goodput(batch):
 
 
 def test_smartspec_turns_speculation_off_under_load_and_on_again(monkeypatch):
-    (model, small), clock, steps = pair(), [0.0], []
+    (model, small), clock, steps, drafted_for = pair(), [0.0], [], set()
 
     def timed(session, plan, forward=specops.Session.forward, **options):
         per_pass, per_row = (10, 1) if session.model is model else (0.5, 0.3)
         clock[0] += per_pass + per_row * len(plan.tokens)
+        drafted_for.update(plan.sequences if session.model is small else ())
         return forward(session, plan, **options)
 
     drafter, watcher = chain(small), Controller(observe=lambda outcome: steps.append(outcome.drafts))
@@ -210,7 +211,8 @@ def test_smartspec_turns_speculation_off_under_load_and_on_again(monkeypatch):
 
     assert set(drafting(48, 20)[4:]) == {0, 1}  # the probes take one request
     assert statistics.mean(drafting(1, 60)) > 0.6
-    assert set(drafting(48, 12)) == {0, 1}
+    drafted_for.clear()
+    assert set(drafting(48, 12)) == {0, 1} and drafted_for == {0}
 
 
 ARMS = [Limits(depth) for depth in (1, 2, 4)]

@@ -28,9 +28,7 @@ class Level:
     # These three are of the most valuable node that was read for each request.
     hidden: Tensor  # [B, H]
     entropy: Tensor  # [B]: of the distribution after it, in nats
-    probabilities: (
-        Tensor  # [B, 10]: that distribution's highest, falling; when sampling, among the best under the noise
-    )
+    probabilities: Tensor  # [B, 10]: its highest, falling; when sampling, among the best under the noise
     values: Tensor  # [B, M]: of all draft tokens so far, in the order scored; 0 for those dropped
     newest: int  # how many of them this level scored
     frontier: Tensor  # [B]: the highest value among the nodes that would be read next

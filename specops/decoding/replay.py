@@ -89,9 +89,9 @@ class Batch:
         arguments = sampler.arguments(requests, plan.tokens, plan.parents, plan.cu_nodes)
         # The roots, their prefixes (-1 for padding) and positions, the tokens left, and those before a stop token.
         self.sent = session.tensor([[0] * len(requests)] * 5)
-        arguments |= {"positions": self.sent[2], "max_tokens": self.sent[3], "min_tokens": self.sent[4]}
-        if not any(request.sampling.min_tokens for request in requests):
-            del arguments["min_tokens"]
+        arguments |= {"positions": self.sent[2], "max_tokens": self.sent[3]}
+        if "min_tokens" in arguments:
+            arguments["min_tokens"] = self.sent[4]
         plan = dataclasses.replace(plan, prefix_lens=self.sent[1], append_at=self.sent[1])
         self.step = PlannedStep(
             session, plan, Trees(plan.tokens, plan.parents, plan.cu_nodes, self.shape.depth + 1), sampler, arguments, {}

@@ -8,7 +8,6 @@ from specops.controllers._base import Controller
 from specops.drafters.levels import TargetReader
 from specops.drafters.model import ModelDrafter
 from specops.runtime.admission import admit
-from specops.runtime.architecture import unwrapped
 from specops.runtime.draft import Draft
 from specops.runtime.plan import Plan
 from specops.runtime.session import Session
@@ -25,14 +24,14 @@ class TargetDrafter(ModelDrafter):
     _narrow: Callable[[Plan], Any] | None = None
 
     def __init__(self, model: Any, assistant: Any = None, /, **options: Any) -> None:
-        if admit(model).architecture.is_recurrent:
+        if (target := admit(model)).architecture.is_recurrent:
             raise ValueError(
                 f"{type(self).__name__.lstrip('_')} cannot draft for {type(model).__name__}: it has recurrent layers"
             )
         if foreign := options.keys() & {"tokenizers", "match"}:
             raise TypeError(f"a drafter that is made of the target has its tokens, and takes no {min(foreign)}")
-        self._target, self._has_assistant, self._is_attached = unwrapped(model), assistant is not None, False
-        super().__init__(model if assistant is None else assistant, **options)
+        self._target, self._has_assistant, self._is_attached = target.inner, assistant is not None, False
+        super().__init__(target if assistant is None else assistant, **options)
 
     def attach(self, session: Session) -> None:
         if session.runner.inner is not self._target:

@@ -118,7 +118,8 @@ class ModelDrafter(Drafter):
         # Sister models often pad their vocabularies to different sizes.
         usable, allowed = (proposed >= 0) & ((proposed < requests[0].vocabulary) | self._by_text), {}
         if self._vocab is not None:
-            by_group = {request.group: usable & torch.isin(own, self._vocab) for request in requests}
+            listed = usable & torch.isin(own, self._vocab)
+            by_group = {group: listed.clone() for group in {request.group for request in requests}}
             for request in requests if self._prompt_tokens else ():
                 by_group[request.group] |= usable & torch.isin(own, torch.tensor(self._text_of(request)))
             usable, size = torch.stack([*by_group.values()]).any(0), int(proposed.max()) + 1

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from specops.drafters.base import Drafter
+from specops.drafters.base import NoDrafter
 from specops.dream._context import ImageScores, context, mass_and_entropy
 from specops.dream._fitting import Example
 from specops.dream._network import normalised
 from specops.ops.sampling import draw_children
 from specops.runtime.admission import admit
-from specops.runtime.draft import Draft
 from specops.runtime.plan import Attention
 from specops.runtime.request import Request
 from specops.runtime.session import Session
@@ -48,7 +47,7 @@ def inner_layers(layers: int) -> range:
     return range(min(1, layers - 1), min(max(int(INNER_DEPTH * layers), 2), layers))
 
 
-class Recorder(Drafter):
+class Recorder(NoDrafter):
     """Drafts nothing, so each step has a row for each request. `answers` are those of the last batch."""
 
     def __init__(self, model: Any) -> None:
@@ -65,9 +64,6 @@ class Recorder(Drafter):
             self.scores(seen)
         elif seen.layer in self.inner:
             self.entropies.append(mass_and_entropy(seen)[1].mean(1))
-
-    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        return [Draft()] * len(requests)
 
     def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
         self.likely, logprobs, _ = draw_children(logits, LIKELY)

@@ -25,7 +25,8 @@ from specops.runtime.step import prefill, speculative_step
 class ModelEngine:
     def __init__(self, model: Any, is_last: bool) -> None:
         self.runner, self.is_last = admit(model), is_last
-        self.vocabulary, self.positions, _ = self.target = Target.of(self.runner)
+        self.target = Target.of(self.runner)
+        self.vocabulary = self.target.vocabulary
         if self.runner.architecture.is_recurrent and not is_last:
             raise ValueError("it is recurrent, so it cannot be rolled back: it can only be the last stage")
 

@@ -62,13 +62,13 @@ def _is_cached(name: str, files: list[str]) -> bool:
     return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
 
 
-def check_model_name(name: str, device: str) -> None:
-    """Refuses what it can before any weights are fetched."""
+def check_model_name(name: str, device: str) -> Any:
+    """Refuses what it can before any weights are fetched, and gives the config."""
     if device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda: torch sees no GPU")
     if device == "cuda" and not _library.has_cuda():
         raise ValueError(f"--device cuda: this build has no CUDA kernels. To build them, {HOW_TO_REBUILD}")
-    load_config(name)
+    return load_config(name)
 
 
 def load_config(name: str) -> Any:
@@ -95,8 +95,7 @@ def has_scans(config: Any) -> bool:
 
 
 def load_model(name: str, device: str = "cpu", dtype: Any = "auto") -> Any:
-    check_model_name(name, device)
-    kind, _ = _model_class(load_config(name), name)
+    kind, _ = _model_class(check_model_name(name, device), name)
     model, loading = _from_pretrained(kind, name, dtype=dtype, output_loading_info=True)
     if loading["missing_keys"]:  # transformers fills them with random numbers
         raise ValueError(f"{name} lacks weights that its model needs, such as {min(loading['missing_keys'])}")

@@ -37,7 +37,8 @@ class Sampler:
 
     def __init__(self, requests: Sequence[Request], vocabulary: int, device: torch.device) -> None:
         self.vocabulary, self.device = vocabulary, device
-        self.requests, self.slots = [*requests], {id(request): slot for slot, request in enumerate(requests)}
+        self.requests = [*requests]  # held, so that no other object can get their ids
+        self.slots = {id(request): slot for slot, request in enumerate(requests)}
         options = [request.sampling for request in requests]
         self.by_slot = filters(requests, device) | {"stop_tokens": self._padded(each.stop_tokens for each in options)}
         if any(getattr(each, name) not in (None, off) for each in options for name, off in PENALTIES.items()):

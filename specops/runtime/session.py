@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from specops._checks import as_list, token_ids, whole_number
+from specops._library import MAX_POSITIONS
 from specops.ops.tree import tree_mask
 from specops.runtime.admission import admit
 from specops.runtime.architecture import IMAGE_TYPES
@@ -63,7 +64,7 @@ class Session:
         for sequence, text in texts.items():
             name, cached, own = f"texts[{sequence!r}]", self.tokens.get(sequence, []), given.get(sequence)
             tokens = text if type(text) is list else [*as_list(name, "token ids", text)]
-            self._check_length(sequence, whole_number(f"the length of {name}", len(tokens), 1, 2**30))
+            self._check_length(sequence, whole_number(f"the length of {name}", len(tokens), 1, MAX_POSITIONS))
             is_stale = own is not self.images.get(sequence) or any(
                 (len(cached) > at) != (len(tokens) > at) for at in switches
             )
@@ -96,7 +97,9 @@ class Session:
             if not isinstance(tree, Draft):
                 raise TypeError(f"trees[{sequence!r}] must be a specops.Draft, got {type(tree).__name__}")
             tokens = token_ids("Draft.tokens", tree.tokens, self.architecture.vocabulary)
-            whole_number("the length of Draft.tokens", len(tokens), 1, 2**30 if tree.parents is None else MAX_NODES)
+            whole_number(
+                "the length of Draft.tokens", len(tokens), 1, MAX_POSITIONS if tree.parents is None else MAX_NODES
+            )
             checked[sequence] = tokens, tree.checked_parents()
         self._planned = self._scored = None
         last = self.runner.positions - (not self.strict)

@@ -60,15 +60,15 @@ def speculative_step(
     check_drafts(drafts, len(requests))
     if not requests or not all(request.room for request in requests):
         raise ValueError("a step needs one or more requests, and none that has ended (with a room of 0)")
-    own, whole, max_len = [], {}, 1
+    own, whole, max_len, switch = [], {}, 1, reread_past(session.runner.inner.config)
     for request, draft in zip(requests, drafts, strict=True):
         tokens = token_ids("Draft.tokens", draft.tokens, session.architecture.vocabulary)
         max_len = max(max_len, 1 + whole_number("the length of Draft.tokens", len(tokens), 0, MAX_NODES - 1))
         own.append(([request.tokens[-1], *tokens], [-1, *(parent + 1 for parent in draft.checked_parents())]))
-        unread = _catch_up(session, request)
+        unread = _catch_up(session, request, switch)
         parents = [*range(-1, len(unread) - 1), *(parent + len(unread) for parent in own[-1][1])]
         whole[request.index] = Draft(unread + own[-1][0], parents)
-    if switch := reread_past(session.runner.inner.config):  # no token may come from a row that is yet to be read anew
+    if switch:  # no token may come from a row that is yet to be read anew
         max_len = min([max_len, *(switch + 1 - len(each.tokens) for each in requests if len(each.tokens) <= switch)])
     plan = session.plan(whole)
     is_behind = plan.bounds[-1] > sum(len(tokens) for tokens, _ in own)
@@ -123,7 +123,7 @@ class PlannedStep(NamedTuple):
         return StepResult(emitted, paths, logits, states)
 
 
-def _catch_up(session: Session, request: Request) -> list[int]:
+def _catch_up(session: Session, request: Request, switch: int) -> list[int]:
     """Leaves the session just short of the request's root, and gives the few tokens in between."""
     text, index, images = request.tokens, request.index, {request.index: request.images}
     if len(text) == request.prompt_length and request.images and len(text) - 1 in request.images.places:
@@ -133,7 +133,7 @@ def _catch_up(session: Session, request: Request) -> list[int]:
     needs_whole_prompt = request.images or session.runner.switching  # the rotary embedding depends on its length
     if needs_whole_prompt and len(session.tokens.get(index, ())) < request.prompt_length - 1:
         session.sync({index: text[: request.prompt_length]}, images=images)
-    if request.prompt_length < len(text) == reread_past(session.runner.inner.config) + 1:
+    if request.prompt_length < len(text) == switch + 1:
         session.sync({index: text}, images=images)
     session.rollback(index, len(text) - 1)
     if len(text) - 1 - len(session.tokens[index]) > MOST_UNREAD:
