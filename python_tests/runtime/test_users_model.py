@@ -203,6 +203,31 @@ def test_a_hook_that_goes_by_place_is_refused_whenever_it_acts(rows, in_place):
         decoder.generate([PROMPT] * 2, NEW)
 
 
+@pytest.mark.parametrize("rows", [slice(7, 8), slice(12, None)], ids=str)
+@pytest.mark.parametrize("way", ["closure", "class", "global hook"])
+@pytest.mark.parametrize("model_type", ["llama", "bamba"])
+def test_so_is_a_forward_or_a_global_hook_that_goes_by_a_place_past_the_probe(model_type, way, rows, monkeypatch):
+    model, strength = tiny(model_type), [0.0]
+    expected, mlp = own_text(model), next(each for each in model.modules() if hasattr(each, "down_proj"))
+
+    def steer(output):
+        steered = output.clone()
+        steered[:, rows] += strength[0]
+        return steered
+
+    if way == "global hook":
+        hooks = torch.nn.modules.module._global_forward_hooks
+        monkeypatch.setitem(hooks, -1, lambda module, inputs, output: steer(output) if module is mlp else None)
+    else:
+        forward = (owner := mlp if way == "closure" else type(mlp)).forward
+        monkeypatch.setattr(owner, "forward", lambda *args: steer(forward(*args)))
+    decoder = specops.Decoder(model)
+    assert tokens_of(decoder.generate([PROMPT] * 2, NEW)) == [expected] * 2
+    strength[0] = 1.0
+    with pytest.raises(ValueError, match=r"treats a token by its place among the others.*(layers.0|a global hook)"):
+        decoder.generate([PROMPT] * 2, NEW)
+
+
 def test_a_hook_may_go_by_position_ids_and_one_that_only_looks_is_called_once():
     model, seen = tiny(), []
 

@@ -18,6 +18,7 @@ from specops._library import MAX_POSITIONS
 from specops.runtime import fused
 from specops.runtime.architecture import Architecture, AttentionLayer, check_model, unsupported, unwrapped
 from specops.runtime.cache import Cache
+from specops.runtime.draft import MAX_NODES
 from specops.runtime.hooks import global_hooks, row_errors, user_hooks
 from specops.runtime.plan import Plan
 from specops.runtime.redirect import original
@@ -52,6 +53,23 @@ def admit(model: Any) -> Runner:
         if architecture.is_proven:
             known[:] = [(structure, architecture), *known][:REMEMBERED]
     return Runner(model, architecture)
+
+
+def check_wrappers(runner: Runner, rows: int) -> None:
+    """A wrapper may go by a place that the probe was too small to have. Equal siblings must get equal logits."""
+    rows = min(rows, MAX_NODES)
+    if not runner.wrappers or rows <= runner.checked_rows:
+        return
+    siblings = {"equal": ([runner.architecture.vocabulary // 2] * rows, [-1] * rows)}
+    plan = Plan.of(Cache(runner.device), siblings, [0], 0, runner.architecture.is_recurrent)
+    logits = Pass(runner, plan).run().logits
+    spread = row_errors(logits.amax(0), logits.amin(0), logits[0].isfinite())
+    if spread > (TOLERANCE if _is_float32(runner) else REORDERED_TOLERANCE):
+        raise unsupported(
+            type(runner.inner).__name__,
+            f"it treats a token by its place among the others, as no tree can. See {', '.join(runner.wrappers):.200}",
+        )
+    runner.checked_rows = rows
 
 
 def _structure(model: Any) -> list[Any]:

@@ -24,7 +24,7 @@ def class_forward(kind: type) -> Any:
 
 def is_stock(module: nn.Module) -> bool:
     """Whether calling it runs the code of its class as transformers or torch shipped it, and nothing else."""
-    return not user_hooks(module) and "forward" not in vars(module) and _is_shipped(class_forward(type(module)))
+    return not user_hooks(module) and "forward" not in vars(module) and is_shipped(class_forward(type(module)))
 
 
 def is_plain_linear(module: Any, may_have_bias: bool = False) -> bool:
@@ -47,7 +47,7 @@ def can_fuse(body: Any) -> bool:
         return is_called or (type(module).__module__ == family and is_stock(module))
 
     functions = type(body).forward, sys.modules[family].apply_rotary_pos_emb, sys.modules[family].rotate_half
-    return all(map(_is_shipped, functions)) and all(is_known(*each) for each in body.named_modules())
+    return all(map(is_shipped, functions)) and all(is_known(*each) for each in body.named_modules())
 
 
 def is_bare(model: Any) -> bool:
@@ -62,14 +62,14 @@ def is_bare(model: Any) -> bool:
     )
 
 
-def _is_shipped(function: Any) -> bool:
+def is_shipped(function: Any) -> bool:
     """By where its code is, under every wrapper: `functools.wraps` copies the names of what a patch replaces."""
     if isinstance(function, nn.Module):  # how `kernels` holds a function that it may swap
         return is_stock(function)
     function, packages = original(function), [sys.modules[name] for name in SHIPPERS if name in sys.modules]
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
     inside = file.startswith(tuple(package.__path__[0] + os.sep for package in packages))
-    return inside and (not hasattr(function, "__wrapped__") or _is_shipped(function.__wrapped__))
+    return inside and (not hasattr(function, "__wrapped__") or is_shipped(function.__wrapped__))
 
 
 class FusedLayer:

@@ -83,6 +83,10 @@ class Runner:
         self.may_be_compiled = self.altered or any(
             vars(each).get("_compiled_call_impl") for each in self.modules.values()
         )
+        # Code that, unlike a module's own hooks, cannot be called again by itself. PEFT's is known to go by row.
+        self.wrappers = [name or "the model" for name, module in self.modules.items() if _is_wrapped(module)]
+        self.wrappers += ["a global hook"] * any(global_hooks())
+        self.checked_rows = 1  # the largest pass that they are known to treat row by row
         self.bare: fused.FusedBody | None = None
         if architecture.fused is not None:
             self.redirects.add(body := self.modules[architecture.fused], "forward", kernels := fused.FusedBody(body))
@@ -318,6 +322,11 @@ def _isolated(mix: Callable[..., Tensor], arguments: Sequence[Any]) -> Tensor:
     is_bad = torch.stack([~each.isfinite().flatten(1).all(1) for each in tensors]).any(0)
     out = mix(*(each.nan_to_num(0, 0, 0) if isinstance(each, Tensor) else each for each in arguments))
     return out.masked_fill(is_bad.view(-1, *[1] * (out.dim() - 1)), math.nan)
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    forward = fused.class_forward(type(module))
+    return "forward" in vars(module) or not (fused.is_shipped(forward) or type(module).__module__.startswith("peft."))
 
 
 def _has_config(module: Any) -> bool:

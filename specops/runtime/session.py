@@ -11,7 +11,7 @@ from torch import Tensor
 from specops._checks import as_list, token_ids, whole_number
 from specops._library import MAX_POSITIONS
 from specops.ops.tree import tree_mask
-from specops.runtime.admission import admit
+from specops.runtime.admission import admit, check_wrappers
 from specops.runtime.architecture import IMAGE_TYPES
 from specops.runtime.cache import Cache
 from specops.runtime.draft import MAX_NODES, Draft
@@ -145,6 +145,7 @@ class Session:
         layers = [whole_number("each hidden layer", layer, -runner.depth - 1, runner.depth) for layer in hidden]
         kept = None if rows is None else torch.as_tensor(rows, dtype=torch.int64, device=self.device)
         self._scored = None
+        check_wrappers(runner, len(plan.tokens))
         scored = Pass(runner, plan, skip, isolate).run(kept, layers, head)
         self._scored = None if skip or narrow else plan
         return scored
