@@ -66,7 +66,7 @@ STAGES = {
         on_cuda("quantized"),
         pytest("python_tests/compilers"),
         pytest("python_tests/ops/test_endurance.py", "-k", "cuda"),
-        pytest("python_tests/ops/test_gpu_compilation.py"),
+        pytest("python_tests/gpu"),
         pytest("python_tests/decoding", "python_tests/runtime", "python_tests/test_gaussian.py"),
     ],
     "scans": [
@@ -76,7 +76,7 @@ STAGES = {
     "sparse": [on_cuda("mass"), on_cuda("attention_windows"), pytest("python_tests/test_sparse.py", "-k", "cuda")],
     "loss": [on_cuda("loss"), pytest("python_tests/ops/test_loss_torch.py", "-k", "cuda")],
     "systems": [pytest("python_tests/dream"), pytest("python_tests/pipeline", "-k", "cuda")],
-    "graphs": [pytest("python_tests/ops/test_torch.py", "-k", "graph"), pytest("python_tests/ops/test_warm_up.py")],
+    "graphs": [pytest("python_tests/ops/test_torch.py", "-k", "graph"), pytest("python_tests/gpu/test_warm_up.py")],
     "engines": [
         pytest("python_tests/adapters", "-k", "cuda"),
         pytest("python_tests/distributed", "-k", "nccl"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from python_tests.ops.compile_triton import SCAN_SIZES
+from python_tests.gpu.scan_cases import SCAN_SIZES
 from python_tests.ops.recurrent_cases import Layer, commit_arguments, path_to
 from specops import _library, quantized, reference
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from bench import gpu_binaries, gpu_launches
 from bench.gpu_shapes import TRITON_CALLS, UNTUNED_CALLS
 from bench.gpu_traffic import traffic
-from python_tests.ops.compile_triton import compiled
+from python_tests.gpu.compiling import compiled
 from python_tests.shim.__main__ import environment
 from specops import _library
 from specops._triton import tuning

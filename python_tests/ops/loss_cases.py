@@ -1,4 +1,4 @@
-"""What distill_loss's tests share: its float64 definition, its back ends, and its entries in compile_triton.py."""
+"""What distill_loss's tests share: its float64 definition, its back ends, and the calls compiled ahead of time."""
 
 import contextlib
 import functools

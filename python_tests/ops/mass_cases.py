@@ -22,7 +22,7 @@ REFUSALS = [
     ]
 ]
 
-# For compile_triton.py: every row of the launcher's tile table, at its most rows.
+# For python_tests.gpu.compiling: every row of the launcher's tile table, at its most rows.
 EVERYTHING = dict(page_size=3, block=3, window=99, keep_first=4, softcap=9.0, options=True)
 COMPILED = {
     "mass, decode": dict(nodes=1),

@@ -1,4 +1,4 @@
-"""`python -m python_tests.ops.warmed`: prints, as JSON, what Triton compiles in `specops.warm_up` and after it.
+"""`python -m python_tests.gpu.warmed`: prints, as JSON, what Triton compiles in `specops.warm_up` and after it.
 
 Triton's own launcher and cache run, on a driver and a compiler that only count.
 """

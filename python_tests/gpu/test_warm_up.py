@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import specops
-from python_tests.ops.test_gpu_compilation import needs_triton, uninterpreted
+from python_tests.gpu.tritons import Triton, needs_triton
 from specops.ops._table import triton_watcher
 
 
 @needs_triton
 def test_no_listed_size_compiles_afterwards():
-    [counts] = uninterpreted("python_tests.ops.warmed")
+    [counts] = Triton().run("python_tests.gpu.warmed")
     assert counts["later"] == 0
     assert counts["warming"] > 0
     assert counts["ready"] == counts["alone"] + counts["warming"]
@@ -20,7 +20,7 @@ def test_no_listed_size_compiles_afterwards():
 def test_graphs_of_other_sizes_compile_nothing():
     import triton
 
-    from python_tests.ops.warmed import step
+    from python_tests.gpu.warmed import step
 
     assert specops.warm_up(lambda: step(1, "cuda"), [3, 100]) > 0
     with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", side_effect=AssertionError("compiled")):

@@ -1,4 +1,4 @@
-"""`python -m python_tests.ops.specialisations`: prints, as JSON, how often each op would compile over a few steps."""
+"""`python -m python_tests.gpu.specialisations`: prints, as JSON, how often each op would compile over a few steps."""
 
 import functools
 import json
@@ -6,8 +6,9 @@ import json
 import torch
 from triton.backends.compiler import GPUTarget
 
+from python_tests.gpu import attention_cases, head_cases, scan_cases
+from python_tests.gpu.compiling import bound
 from python_tests.ops import loss_cases, mass_cases
-from python_tests.ops.compile_triton import bound, head_launches, launches, scan_launches
 
 
 def sliced(offset, stride, *shape, dtype=torch.int32):
@@ -25,11 +26,13 @@ if __name__ == "__main__":
         for requests, offset, stride in [(1, 0, 1), (16, 1, 16), (3, 3, 5)]
     ]
     plans = {
-        kind: [scan_launches(90, kind, fused=True, sizes=(2, 1, 16, 19), **step) for step in steps]
+        kind: [scan_cases.launches(90, kind, fused=True, sizes=(2, 1, 16, 19), **step) for step in steps]
         for kind in ("mamba1", "mamba2", "gdn", "conv")
     }
-    plans["head"] = [head_launches(90, queries, 512, k=k, everything=True) for queries, k in [(1, 1), (2, 16), (16, 3)]]
-    plans["attention"] = [launches(90, prefix=64, **step) for step in steps]
+    plans["head"] = [
+        head_cases.launches(90, queries, 512, k=k, everything=True) for queries, k in [(1, 1), (2, 16), (16, 3)]
+    ]
+    plans["attention"] = [attention_cases.launches(90, prefix=64, **step) for step in steps]
     plans["mass"] = [mass_cases.launches(90, prefix=64, **step) for step in steps]
     plans["loss"] = [loss_cases.launches(90, "top_k", rows, 512, k=k) for rows, k in [(1, 1), (16, 16), (3, 5)]]
     print(json.dumps({name: compilations(each) for name, each in plans.items()}))

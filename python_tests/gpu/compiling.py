@@ -1,0 +1,74 @@
+"""`python -m python_tests.gpu.compiling MODULE ARCH [CASE...]`: compiles Triton ops with no GPU; prints JSON.
+
+MODULE has `COMPILED`, the cases by name, and `launches(arch, **case)`. This needs a process of its own, because the
+tests import Triton with its interpreter on.
+"""
+
+import importlib
+import inspect
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+
+
+def indices(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype)
+
+
+def bound(launch, target):
+    """The launcher's own view of a launch: its arguments, what it specialises on, and its options."""
+    from triton.compiler import make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    bind = create_function_from_signature(launch.kernel.signature, launch.kernel.params, make_backend(target))
+    return bind(*launch.args, **launch.options)
+
+
+def compiled(launch, arch):
+    """Specialised on the arguments as a real launch would be, and shown to a JIT hook as under vLLM."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+
+    kernel, target = launch.kernel, GPUTarget("cuda", arch, 32)
+    options, *source = kernel._pack_args(make_backend(target), dict(launch.options), *bound(launch, target))
+    shown = dict(zip(["signature", "constants"], source, strict=False), configs=source[2:], options=options)
+    if "target" in inspect.signature(kernel._call_hook).parameters:  # not in Triton 3.6
+        shown["target"] = target
+    kernel._call_hook(lambda **_: None, "key", device=0, is_warmup=False, **shown)
+    return triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+
+
+def rounds_before_exp2(ptx):
+    """Whether no exponent comes from a fused multiply-add, or from a product that ptxas is free to fuse."""
+    exponents = set(re.findall(r"ex2\.approx\S*\s+%\w+, (%\w+)", ptx))
+    return not exponents & set(re.findall(r"\b(?:fma\.rn|sub)\.f32\s+(%\w+)", ptx))
+
+
+def resources(kernel):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": kernel.metadata.shared,
+        "tensor memory": kernel.metadata.tmem_size or 0,
+        "rounds scores": rounds_before_exp2(kernel.asm["ptx"]),
+        "tensor cores": "mma" in kernel.asm["ptx"],
+        "asynchronous loads": "cp.async" in kernel.asm["ptx"],
+    }
+
+
+if __name__ == "__main__":
+    module, arch = importlib.import_module(sys.argv[1]), int(sys.argv[2])
+    for name in sys.argv[3:] or module.COMPILED:
+        kernels = [resources(compiled(launch, arch)) for launch in module.launches(arch, **module.COMPILED[name])]
+        print(json.dumps([name, kernels]), flush=True)
