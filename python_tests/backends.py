@@ -150,7 +150,7 @@ class Backend:
 @contextlib.contextmanager
 def activated(name, seed):
     if name in ISAS and not _library.force_isa(name):
-        pytest.skip(f"this CPU has no {name}")
+        pytest.skip(f"this CPU or build has no {name}")
     if name == "triton" and importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
     try:

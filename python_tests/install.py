@@ -53,17 +53,6 @@ def make_environment(folder):
     return folder / "bin/python"
 
 
-def use_ccache(builds):
-    """So that the builds under that folder compile each file once between them."""
-    os.environ.update(CXX=shlex.join(["ccache", *build_plan.cxx()]), CCACHE_BASEDIR=str(builds), CCACHE_NOHASHDIR="1")
-    if nvcc := build_plan.find_nvcc():
-        wrapper = builds / "cuda/bin/nvcc"
-        wrapper.parent.mkdir(parents=True)
-        wrapper.write_text(f'#!/bin/sh\nexec ccache {shlex.quote(nvcc)} "$@"\n')
-        wrapper.chmod(0o755)
-        os.environ["CUDA_HOME"] = str(builds / "cuda")
-
-
 def hiding_nvcc():
     """The words that, put before a command, run it where there is no nvcc. Other processes still see it."""
     folders = [*os.get_exec_path(), f"{os.environ.get('CUDA_HOME')}/bin", "/usr/local/cuda/bin"]
@@ -185,10 +174,8 @@ def main():
             venv.create("other", with_pip=True)
             run("other/bin/python", "-m", "pip", "install", OLDEST_TORCH)
         check = Check(args.other_python or "other/bin/python")
-        if shutil.which("ccache"):
-            use_ccache(check.builds)
         nvcc = None if args.no_cuda else build_plan.find_nvcc()
-        rounds = [(hiding_nvcc(), [])] + ([([], build_plan.cuda_archs(nvcc))] if nvcc else [])
+        rounds = [(hiding_nvcc(), [])] + ([([], build_plan.cuda_archs(nvcc)[0])] if nvcc else [])
         for before, archs in rounds:
             for source in ("wheel", "sdist", "git URL"):
                 isolated = (source == "sdist") == bool(archs)  # each source is built both ways

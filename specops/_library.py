@@ -31,7 +31,9 @@ def active_isa() -> str:
     """The instruction set that the CPU kernels are using."""
     name: bytes | None = native.specops_active_isa()
     if name is None:
-        raise ValueError(f"SPECOPS_ISA={os.environ.get('SPECOPS_ISA')} is not an instruction set that this CPU has")
+        if asked := os.environ.get("SPECOPS_ISA"):
+            raise ValueError(f"SPECOPS_ISA={asked} is not an instruction set that this CPU and build have")
+        raise ValueError("this build is for another CPU. Rebuild it here")
     return name.decode()
 
 

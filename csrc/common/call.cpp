@@ -2,10 +2,17 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include <algorithm>
+#include <bit>
+#include <concepts>
+
 namespace specops {
 
 using torch::stable::detail::to;
 using Handles = std::vector<AtenTensorHandle>;
+
+static uint64_t bits_of(double value) { return std::bit_cast<uint64_t>(value); }
+static uint64_t bits_of(std::integral auto value) { return uint64_t(value); }
 
 // FSDP and offloading libraries resize a storage to 0, and leave the tensor its shape.
 static bool fits_its_storage(AtenTensorHandle handle, const Tensor& tensor) {
@@ -17,8 +24,27 @@ static bool fits_its_storage(AtenTensorHandle handle, const Tensor& tensor) {
   return offset * tensor.element_bytes() + int64_t(memory.end - memory.begin) <= bytes;
 }
 
+// Six bits to a character, as Python takes the layout for text. A seventh says that more follow.
+void Call::describe(uint64_t word) {
+  if (stack_.runs) return;
+  for (; word >= 64; word >>= 6) layout_ += char(64 | (word & 63));
+  layout_ += char(word);
+}
+
+void Call::describe(const Tensor& tensor) {
+  describe(tensor ? tensor.dims() + 1 : 0);
+  if (stack_.runs || !tensor) return;
+  for (int64_t dim = 0; dim < tensor.dims(); ++dim) describe(tensor.size(dim)), describe(tensor.stride(dim));
+  const int64_t address = addresses_.emplace_back(reinterpret_cast<int64_t>(tensor.data()));
+  const int64_t first_alias = std::find(addresses_.begin(), addresses_.end(), address) - addresses_.begin();
+  const Device device = tensor.device();
+  for (int64_t word : {int64_t(tensor.torch_type()), address % 16, first_alias}) describe(word);
+  describe(device.type), describe(device.index + 1);
+}
+
 Tensor Call::adopt(AtenTensorOpaque* handle, const char* name, bool required, int position) {
   Tensor tensor(handle, op, name, position);
+  describe(tensor);
   if (!problem_.empty()) return tensor;
   if (stack_.has_buffers && tensor) arguments_.push_back({name, position, tensor.extent()});
   if (!tensor) {
@@ -44,6 +70,7 @@ Tensor Call::optional_tensor(const char* name) {
 std::vector<Tensor> Call::adopt(const Handles& handles, const char* name) {
   std::vector<Tensor> tensors;
   tensors.reserve(handles.size());
+  describe(handles.size());
   for (AtenTensorHandle handle : handles) tensors.push_back(adopt(handle, name, true, int(tensors.size())));
   return tensors;
 }
@@ -54,16 +81,24 @@ std::vector<Tensor> Call::optional_tensor_list(const char* name) {
   const auto handles = to<std::optional<Handles>>(stack_.values[next_++]);
   if (handles && handles->empty() && problem_.empty())
     problem_ = std::string(name) + " must be None or hold tensors, got none";
-  return handles ? adopt(*handles, name) : std::vector<Tensor>();
+  return adopt(handles.value_or(Handles()), name);
 }
 
-bool Call::boolean() { return to<bool>(stack_.values[next_++]); }
-int64_t Call::integer() { return to<int64_t>(stack_.values[next_++]); }
-double Call::real() { return to<double>(stack_.values[next_++]); }
+template <class T>
+T Call::number() {
+  const T value = to<T>(stack_.values[next_++]);
+  describe(bits_of(value));
+  return value;
+}
+
+bool Call::boolean() { return number<bool>(); }
+int64_t Call::integer() { return number<int64_t>(); }
+double Call::real() { return number<double>(); }
 
 bool Call::optional_real(double& value) {
   const auto given = to<std::optional<double>>(stack_.values[next_++]);
   value = given.value_or(0);
+  describe(given.has_value()), describe(bits_of(value));
   return given.has_value();
 }
 
@@ -74,6 +109,8 @@ std::string Call::text() {
   torch_string_c_str(handle, &characters);
   std::string value = characters;
   torch_delete_string(handle);
+  describe(value.size());
+  for (unsigned char character : value) describe(character);
   return value;
 }
 
@@ -122,6 +159,11 @@ void Call::give_results() {
   }
 }
 
+void Call::give_description() {
+  stack_.values[0] = torch::stable::detail::from(layout_);
+  stack_.values[1] = torch::stable::detail::from(addresses_);
+}
+
 void define_op(const std::string& name, const std::string& parameters, const std::string& results, Kernels plain,
                Kernels into_buffers, bool cuda_in_python) {
   using Library = torch::stable::detail::StableLibrary;
@@ -129,7 +171,8 @@ void define_op(const std::string& name, const std::string& parameters, const std
   static Library cpu(Library::Kind::IMPL, "specops", "CPU", __FILE__, __LINE__);
   static Library cuda(Library::Kind::IMPL, "specops", "CUDA", __FILE__, __LINE__);
   const std::string checker = "_check_" + name, signature = "(" + parameters + ") -> ";
-  schemas.def((name + signature + results).c_str()).def((checker + signature + "()").c_str());
+  schemas.def((name + signature + results).c_str())
+      .def((checker + signature + "(str layout, int[] addresses)").c_str());
   cpu.impl(name.c_str(), plain.run).impl(checker.c_str(), plain.check);
   cuda.impl(checker.c_str(), plain.check);
   if (!cuda_in_python) cuda.impl(name.c_str(), plain.run);

@@ -28,6 +28,7 @@ class Call {
   void place_results() {}
   void check_buffer_count() const;
   void give_results();
+  void give_description();
 
  protected:
   Tensor tensor(const char* name);
@@ -56,6 +57,11 @@ class Call {
 
   const Tensor& result(const int64_t* sizes, int64_t dims, int32_t torch_type);
 
+  template <class T>
+  T number();
+  void describe(uint64_t word);
+  void describe(const Tensor& tensor);
+
   struct Argument {
     const char* name;
     int position;
@@ -71,6 +77,9 @@ class Call {
   size_t placed_ = 0;
   const char* first_ = nullptr;
   std::string problem_;
+  // Filled only by a check. Calls with one layout differ in nothing but their tensors' addresses and contents.
+  std::string layout_;
+  std::vector<int64_t> addresses_;
 };
 
 using BoxedKernel = void (*)(uint64_t* stack, uint64_t arguments, uint64_t results);
@@ -79,8 +88,9 @@ struct Kernels {
   BoxedKernel run, check;
 };
 
-// Defines specops::<name>, and specops::_check_<name>, through which Python back ends use the same checks. A public op
-// with results also gets <name>_out and its check. An overload would not do: opcheck refuses ops that have several.
+// Defines specops::<name>, and specops::_check_<name>, through which Python back ends use the same checks. That gives
+// the call's layout and addresses, by which Triton launches are repeated. A public op with results also gets <name>_out
+// and its check. An overload would not do: opcheck refuses ops that have several.
 void define_op(const std::string& name, const std::string& parameters, const std::string& results, Kernels plain,
                Kernels into_buffers, bool cuda_in_python);
 
@@ -102,7 +112,7 @@ struct Define {
     op.check();
     op.place_results();
     op.check_buffer_count();
-    if (!stack.runs) return;
+    if (!stack.runs) return op.give_description();
     op.run();
     op.give_results();
   }

@@ -12,6 +12,9 @@ constexpr const char* kNames[] = {"sse2", "avx2", "avx512", "neon"};
 constexpr int kIsaCount = 4;
 
 bool supported(Isa isa) {
+#ifdef SPECOPS_ONLY_ISA
+  if (isa != Isa::SPECOPS_ONLY_ISA) return false;
+#endif
 #ifdef __x86_64__
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef SPECOPS_EMULATE_AVX512
@@ -63,10 +66,11 @@ Isa active_isa() {
   if (chosen < 0) {
     const char* variable = std::getenv("SPECOPS_ISA");
     const std::string name = variable ? variable : "";
+    if (find("") < 0) throw std::invalid_argument("specops: this build is for another CPU. Rebuild it here");
     if (find(name) < 0) {
       std::string known;
       for (const char* other : kNames) known += find(other) < 0 ? "" : std::string(" ") + other;
-      throw std::invalid_argument("specops: SPECOPS_ISA must be one that this CPU has (" + known.substr(1) +
+      throw std::invalid_argument("specops: SPECOPS_ISA must be one that this CPU and build have (" + known.substr(1) +
                                   "), got '" + name + "'");
     }
     chosen = find(name);

@@ -20,7 +20,10 @@ bool has_fast_pairs();
 template <class Kernel>
 void with_isa(Kernel kernel) {
   switch (active_isa()) {
-#ifdef __x86_64__
+#if defined(SPECOPS_ONLY_ISA)
+    default:
+      return kernel(std::integral_constant<Isa, Isa::SPECOPS_ONLY_ISA>());
+#elif defined(__x86_64__)
     case Isa::avx512:
       return kernel(std::integral_constant<Isa, Isa::avx512>());
     case Isa::avx2:

@@ -15,7 +15,7 @@ OLDEST = ROOT / "build" / "triton-oldest"  # `make test` installs it
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 
 # Consumer cards run the code path of sm_80, so it gets their limit. sm_89 is that path with float8 in hardware.
-SHARED_KB = {80: 99, 89: 99, 90: 227, 100: 227}
+SHARED_KB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY = 512  # columns, on sm_100
 
 

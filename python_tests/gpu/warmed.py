@@ -1,27 +1,16 @@
-"""`python -m python_tests.gpu.warmed`: prints, as JSON, what Triton compiles in `specops.warm_up` and after it.
-
-Triton's own launcher and cache run, on a driver and a compiler that only count.
-"""
+"""`python -m python_tests.gpu.warmed`: prints, as JSON, what Triton compiles in `specops.warm_up` and after it."""
 
 import json
-from unittest import mock
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 import specops
+from python_tests.gpu.driver import on_gpu, pretending
 from python_tests.ops.recurrent_cases import Layer
-from specops._triton import launching
-
-GPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
 def call(op, **arguments):
-    """The op's GPU kernel, on tensors of any device."""
-    overload = getattr(torch.ops.specops, op).default
-    leading = [arguments.pop(each.name) for each in overload._schema.arguments if not each.kwarg_only]
-    overload.redispatch(GPU_KERNELS, *leading, **arguments)
+    on_gpu(op, **arguments)()
 
 
 def step(requests, device="cpu"):
@@ -62,11 +51,8 @@ def compilations(run):
 
 
 if __name__ == "__main__":
-    driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32))
-    triton.runtime.driver.set_active(driver)
-    compiler = mock.Mock(side_effect=lambda *args, **kwargs: mock.MagicMock(spec=triton.compiler.CompiledKernel)())
-    chip, sizes = launching.Chip(90, 132), [1, 2, 3, 8, 24, 100]
-    with mock.patch("triton.compiler.compile", compiler), mock.patch.object(launching, "find_chip", lambda _: chip):
+    sizes = [1, 2, 3, 8, 24, 100]
+    with pretending() as compiler:
         _, alone = compilations(lambda: step(2))
         ready, warming = compilations(lambda: specops.warm_up(lambda: step(2), sizes, requests=2))
         _, later = compilations(lambda: [step(size) for size in sizes])

@@ -185,4 +185,4 @@ def test_the_instruction_set_can_be_forced_but_not_invented():
     )
     weakest = "sse2" if _library.active_isa() != "neon" else "neon"
     assert python(code, SPECOPS_ISA=weakest) == weakest
-    assert "SPECOPS_ISA must be one that this CPU has" in python(code, SPECOPS_ISA="mmx")
+    assert "SPECOPS_ISA must be one that this CPU and build have" in python(code, SPECOPS_ISA="mmx")

@@ -10,8 +10,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from specops._triton import tuning
+from specops._triton import recipes, tuning
 
+MOST_RECIPES = 4096  # each takes a few kilobytes
+
+_recipes: dict[tuple[str, str], recipes.Recipe] = {}
 _DOT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -36,8 +39,18 @@ class Launch:
     args: tuple[Any, ...]
     options: dict[str, Any]
 
-    def run(self) -> None:
-        self.kernel[self.grid](*self.args, **self.options)
+    def __post_init__(self) -> None:
+        self.options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
+
+    def run(self) -> Any:
+        """Returns the compiled kernel."""
+        return self.kernel[self.grid](*self.args, **self.options)
+
+    def step(self, compiled: Any) -> recipes.Step:
+        named = {name: value for name, value in self.options.items() if name in self.kernel.arg_names}
+        bound = self.kernel.signature.bind(*self.args, **named)
+        bound.apply_defaults()
+        return recipes.Step(compiled[(*self.grid, 1, 1)[:3]], tuple(bound.arguments.values()))
 
     def compile(self) -> Any:
         """Gets the kernel as far as a launch would, and runs nothing."""
@@ -51,8 +64,8 @@ def find_chip(device: torch.device) -> Chip:
     if device.type != "cuda":  # only under Triton's interpreter, which misreads float8
         return Chip(arch=80, multiprocessors=8, interpreted=True, table=tuning.read(80))
     properties = torch.cuda.get_device_properties(device)
-    if properties.major < 8:
-        raise RuntimeError(f"specops needs a GPU of sm_80 or later, got {properties.name}")
+    if torch.version.hip or properties.major < 8:  # ROCm calls a gfx90a 9.0
+        raise RuntimeError(f"specops needs an NVIDIA GPU of sm_80 or later, got {properties.name}")
     arch = 10 * properties.major + properties.minor
     return Chip(arch, properties.multi_processor_count, table=tuning.read(arch))
 
@@ -94,4 +107,20 @@ def launch(planner: str, first: Tensor, *args: Any, **kwargs: Any) -> Any:
     with torch.cuda.device(first.device if first.is_cuda else -1):
         for step in launches:
             step.run()
+    return results
+
+
+def launch_checked(planner: str, layout: str, addresses: list[int], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs a call that its op's check has described, and plans each layout once. Given `out`, it returns nothing."""
+    recipe, index = _recipes.get((planner, layout)), args[0].get_device()
+    if recipe and (index < 0 or index == torch.cuda.current_device()):
+        return recipe.run(addresses)
+    with torch.cuda.device(index):
+        if recipe:
+            return recipe.run(addresses)
+        results, launches = find_planner(planner)(find_chip(device := args[0].device), *args, **kwargs)
+        results, steps = None if "out" in kwargs else results, [each.step(each.run()) for each in launches]
+    if len(_recipes) >= MOST_RECIPES:
+        _recipes.clear()
+    _recipes[planner, layout] = recipes.Recipe(addresses, results, steps, device)
     return results

@@ -10,6 +10,7 @@ from specops._library import MAX_POSITIONS
 from specops._triton import mass_kernels as kernels
 from specops._triton.attention import LEAST_SPLIT, MAX_SPLITS, WARPS_PER_SM
 from specops._triton.launching import Chip, Launch, dot_type, power_of_two, readable, result, stride_of
+from specops._triton.recipes import zeros
 
 
 def _tiles(pairs: int, width: int, exact: bool, aligned: bool) -> dict[str, int]:
@@ -82,7 +83,7 @@ def plan(
     teams = max(1, min(spare // splits, triton.cdiv(pairs, tiles["BLOCK_M"])))
     unit = math.gcd(block, tiles["BLOCK_N"])
     width = triton.cdiv(positions, tiles["BLOCK_N"]) * tiles["BLOCK_N"] // unit
-    workspace = lse.new_zeros(requests * kv_heads * teams * width + splits * rows * heads)
+    workspace = zeros(lse, requests * kv_heads * teams * width + splits * rows * heads)
     sums = workspace[: requests * kv_heads * teams * width].view(requests, kv_heads * teams, width)
     parts = workspace[sums.numel() :].view(splits, rows * heads)
 

@@ -39,7 +39,7 @@ def _cuda_kernels() -> str:
         return f"not built. To build it, {HOW_TO_REBUILD}"
     archs = _library.native.specops_cuda_archs
     archs.restype = ctypes.c_char_p
-    return f"built for {archs().decode()}, and as PTX for later GPUs"
+    return f"built for {archs().decode()}"
 
 
 def _gpus() -> str:

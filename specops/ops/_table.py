@@ -108,13 +108,18 @@ def _triton_kernel(name: str, form: str) -> Callable[..., Any]:
     check, planner = getattr(ops, f"_check_{form}").default, TRITON_PLANNERS[name]
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        check(*args, **kwargs)
-        results = importlib.import_module("specops._triton.launching").launch(planner, *args, **kwargs)
+        layout, addresses = check(*args, **kwargs)
+        results = _launcher()(planner, layout, addresses, args, kwargs)
         if watcher := triton_watcher.get():
             watcher(name, args, kwargs)
-        return None if "out" in kwargs else results
+        return results
 
     return kernel
+
+
+@functools.cache
+def _launcher() -> Any:
+    return importlib.import_module("specops._triton.launching").launch_checked
 
 
 def _load_compiler_when_traced(form: str) -> None:
