@@ -24,7 +24,7 @@ class NinjaBuild(build_ext):
         binary = BUILDERS[ext.name](Path("build") / ext.name)
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(binary, target)
+        shutil.copy(binary, target)  # with a new date, or setuptools would keep a build of another kind
 
 
 setup(

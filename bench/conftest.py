@@ -34,19 +34,21 @@ def device(pytestconfig):
 
 
 @pytest.fixture
-def sections():
-    return SECTIONS
+def sections(pytestconfig):
+    """Saved after each test, so that a run that is stopped keeps its rows."""
+    yield SECTIONS
+    if any(timed_rows().values()) and (folder := pytestconfig.getoption("--results")):
+        results.save(pytestconfig.device, folder, timed_rows())
 
 
-def pytest_sessionfinish(session):
-    for section in SECTIONS.values():
-        for name in [name for name, row in section.items() if results.OURS not in row["seconds"]]:
-            del section[name]
-    if any(SECTIONS.values()) and (folder := session.config.getoption("--results")):
-        results.save(session.config.device, folder, SECTIONS)
+def timed_rows():
+    return {
+        section: {name: row for name, row in rows.items() if results.OURS in row["seconds"]}
+        for section, rows in SECTIONS.items()
+    }
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section(f"medians: {results.hardware(config.device)}")
-    terminalreporter.write_line(tables.all_tables(SECTIONS))
+    terminalreporter.write_line(tables.all_tables(timed_rows()))

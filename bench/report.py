@@ -1,4 +1,8 @@
-"""`python -m bench.report`: draws a page and a plot from each results file in docs/results."""
+"""`python -m bench.report [FOLDER]`: draws a page and a plot from each results file there, or in docs/results."""
+
+import argparse
+from pathlib import Path
+from urllib.parse import quote
 
 from bench import results, tables
 from specops.cli.main import report_errors
@@ -6,10 +10,19 @@ from specops.cli.main import report_errors
 
 def page(path):
     measured = results.load(path)
-    plot = f"![Each main shape against its floor and its fastest rival]({path.stem}.png)\n\n" * ("ops" in measured)
-    source = f"Drawn from [the results file]({path.name}) by `python -m bench.report`, with torch {measured['torch']}."
-    body = plot + tables.all_tables(measured).rstrip()
-    return f"# {measured['hardware']}\n\n{source} See the [method](../benchmarks.md).\n\n{body}\n"
+    try:
+        hardware, torch, body = (
+            *map(tables.plain, (measured["hardware"], measured["torch"])),
+            tables.all_tables(measured),
+        )
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a results file: {type(error).__name__}: {error}") from None
+    plot = f"![Each main shape against its floor and its fastest rival]({quote(path.stem)}.png)\n\n" * (
+        "ops" in measured
+    )
+    source = f"Drawn from [the results file]({quote(path.name)}) by `python -m bench.report`, with torch {torch}."
+    method = " See the [method](../benchmarks.md)." * (path.resolve().parent == results.FOLDER)
+    return f"# {hardware}\n\n{source}{method}\n\n{plot}{body.rstrip()}\n"
 
 
 def plot(rows, path):
@@ -35,12 +48,18 @@ def plot(rows, path):
     figure.savefig(path, dpi=90)
 
 
-def main():
-    for path in sorted(results.FOLDER.glob("*.json")):
+def main(folder):
+    paths = [path for path in sorted(folder.glob("[!.]*.json")) if path.name != "tuning.json"]
+    if not paths:
+        raise ValueError(f"{folder} is not a folder with a results file")
+    for path in paths:
         path.with_suffix(".md").write_text(page(path), "utf-8")
         if rows := results.load(path).get("ops"):
             plot(rows.values(), path.with_suffix(".png"))
+        print(path.with_suffix(".md"))
 
 
 if __name__ == "__main__":
-    raise SystemExit(report_errors(main))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=results.FOLDER)
+    raise SystemExit(report_errors(lambda: main(parser.parse_args().folder)))

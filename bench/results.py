@@ -12,6 +12,7 @@ from specops import _library
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "results"
 VERSION = 1
 OURS, ONE_THREAD = "specops", "specops, one thread"
+MACHINE = "the machine"  # the short run's row with the rates
 
 
 def hardware(device):

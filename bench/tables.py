@@ -1,8 +1,10 @@
 """Results as Markdown."""
 
+import re
 import statistics
 
-from bench.results import ONE_THREAD, OURS
+from bench.rates import Rates, Work
+from bench.results import MACHINE, ONE_THREAD, OURS
 
 
 def figure(value):
@@ -10,9 +12,14 @@ def figure(value):
     return f"{float(f'{value:.3g}'):,f}".rstrip("0").rstrip(".")
 
 
+def plain(text):
+    """Results come from other people's machines: their text makes no link, tag or new line."""
+    return re.sub(r"[\\|<\[]", r"\\\g<0>", " ".join(text.split()))
+
+
 def table(heading, columns, rows):
     lines = [columns, ["---"] * len(columns), *rows]
-    text = "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines)
+    text = "".join("| " + " | ".join(map(plain, line)) + " |\n" for line in lines)
     return f"{heading}\n\n{text}\n" if rows else ""
 
 
@@ -101,6 +108,65 @@ def decoding_tables(runs):
     return text
 
 
+def _microseconds(entry, mode):
+    return figure(entry[mode] * 1e6) if mode in entry else ""
+
+
+def _short_row(row, rates):
+    others = {name: entry for name, entry in row["contenders"].items() if entry["state"] == "timed"}
+    ours, floor, target = others.pop(OURS), None, row["target"].get("seconds")
+    if rates and "work" in ours:
+        floor, bound = rates.floor(Work(**ours["work"]))
+        if "share" in row["target"] and bound == "memory":
+            target = floor / row["target"]["share"]
+    mode = "graph" if "graph" in ours else "eager"
+    older = [f"{name}: {_microseconds(others.pop(name), mode)}" for name in list(others) if name.startswith(OURS)]
+    cells = [
+        f"`{row['op']}`", row["shape"], _microseconds(ours, "graph"), _microseconds(ours, "eager"),
+        figure(floor * 1e6) if floor else "", _marked(target * 1e6, ours[mode] > target) if target else "",
+    ]  # fmt: skip
+    for way in ("graph", "eager"):  # a rival that cannot be captured still races our graph
+        times = {name: entry.get(way, entry.get("eager")) for name, entry in others.items()}
+        name = min(filter(times.get, times), key=times.get, default=None) if way in ours else None
+        cells.append(f"{_marked(times[name] / ours[way], times[name] < ours[way])}x {name}" if name else "")
+    return [*cells, "; ".join(filter(None, [ours.get("note"), *older]))]
+
+
+def short_run_tables(rows):
+    timed = [row for row in rows if row["contenders"][OURS]["state"] == "timed"]
+    rates = next((Rates(**row["contenders"][OURS]["rates"]) for row in timed if row["op"] == MACHINE), None)
+    heading = (
+        "## The short run\n\nEach was checked, then timed. Bold is a miss of the H100's target, or a faster rival."
+    )
+    if rates:
+        heading += f" Floors are at {figure(rates.read / 1e9)} GB/s read, and {figure(rates.flops / 1e12)} TFLOP/s."
+    columns = [
+        "Op",
+        "Shape",
+        "Graph, µs",
+        "Eager, µs",
+        "Floor",
+        "Target",
+        "Best rival over our graph",
+        "Eagerly",
+        "Notes",
+    ]
+    untimed = [
+        [
+            f"`{row['op']}`",
+            row["shape"],
+            name,
+            entry.get("why") or entry["state"].replace("checked", "right; no time left"),
+        ]
+        for row in rows
+        for name, entry in row["contenders"].items()
+        if entry["state"] != "timed"
+    ]
+    measured = [_short_row(row, rates) for row in timed if row["op"] != MACHINE]
+    return table("## Not timed", ["Op", "Shape", "Contender", "Why"], untimed) + table(heading, columns, measured)
+
+
 def all_tables(results):
-    makers = {"decoding": decoding_tables, "ops": op_tables, "calls": call_table, "options": option_table}
+    makers = {"short run": short_run_tables, "decoding": decoding_tables}
+    makers |= {"ops": op_tables, "calls": call_table, "options": option_table}
     return "".join(make(list(results[section].values())) for section, make in makers.items() if results.get(section))

@@ -6,7 +6,9 @@ import gc
 import itertools
 import math
 import re
+import statistics
 import time
+import timeit
 from pathlib import Path
 
 import torch
@@ -17,6 +19,8 @@ from bench.rates import as_graph
 ROTATED_BYTES = 128 << 20  # four times a CPU's or a GPU's last cache
 MOST_COPIES = 256
 SECONDS = 0.3  # for each contender
+SHORT_SECONDS = 0.1  # the same, in the short run
+LEAST_CALLS = 20  # between two waits for a GPU
 
 
 def memory_budget(device):
@@ -44,7 +48,7 @@ def seconds_a_call(benchmark, jobs, device, capturable=True):
             next(turns)()
 
     elif capturable:
-        calls = max(len(jobs), 20)
+        calls = max(len(jobs), LEAST_CALLS)
         timed = as_graph(itertools.islice(turns, calls))
     else:
 
@@ -59,6 +63,33 @@ def seconds_a_call(benchmark, jobs, device, capturable=True):
     rounds = max(int(SECONDS / once / iterations), 5 if once < 0.5 else 1)
     benchmark.pedantic(timed, rounds=rounds, iterations=iterations, warmup_rounds=min(rounds // 4, 20))
     return benchmark.stats.stats.median / calls
+
+
+def _round_of(jobs):
+    return list(itertools.islice(itertools.cycle(jobs), max(len(jobs), LEAST_CALLS)))
+
+
+def _median_seconds(timed):
+    timed()
+    rounds = max(int(SHORT_SECONDS / timeit.timeit(timed, number=1)), 3)
+    return statistics.median(timeit.repeat(timed, number=1, repeat=rounds))
+
+
+def eager_seconds(jobs, device):
+    """Calls follow each other with no wait, so this is the longer of the host's time and the device's."""
+    calls = _round_of(jobs)
+
+    def timed():
+        for job in calls:
+            job()
+        torch.get_device_module(device).synchronize()
+
+    return _median_seconds(timed) / len(calls)
+
+
+def graph_seconds(jobs):
+    calls = _round_of(jobs)
+    return _median_seconds(as_graph(calls)) / len(calls)
 
 
 def _status(field):

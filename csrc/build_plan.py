@@ -204,6 +204,8 @@ def write_cuda_record(folder: Path, archs: Sequence[int], with_ptx: bool) -> Pat
 
 
 def build_op_library(folder: Path) -> Path:
+    if built := os.environ.get("SPECOPS_OPS_LIBRARY"):
+        return Path(built)
     plan, nvcc, isas = Plan(folder), find_nvcc(), native_isas()
     link, defines = torch_link_flags(), []
     if nvcc:

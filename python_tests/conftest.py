@@ -15,6 +15,7 @@ collect_ignore = ["peers"]  # `make peers` names that folder
 
 def pytest_addoption(parser):
     parser.addoption("--backends", help="run only the shared suite, on these back ends: e.g. cuda, or avx2,triton")
+    parser.addoption("--needs-gpu", action="store_true", help="run only the tests that are skipped with no GPU")
 
 
 def pytest_configure(config):
@@ -41,6 +42,8 @@ def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--backends")
 
     def wanted(item):
+        if config.getoption("--needs-gpu"):
+            return any(mark.kwargs.get("reason") == "no GPU" for mark in item.iter_markers("skipif"))
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "backend" in parameters:
             name, family = parameters["backend"], item.get_closest_marker("family")

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from bench import report, results, tables, test_ops, timing
+from bench import contenders, report, results, tables, timing
 from bench.case import Rival
 from bench.cases.linear import Linear
 from bench.rates import Rates, Work
@@ -17,22 +17,23 @@ CPU = torch.device("cpu")
 
 
 def test_every_op_has_a_main_case_with_a_rival_and_a_tiny_one():
-    assert {case.op for case in test_ops.CASES if case.main and test_ops.rivals_of(case, CPU)} == set(OPS)
-    assert {case.op for case in test_ops.CASES if case.is_tiny} == set(OPS)
-    assert len({(case.op, case.shape(), case.is_tiny) for case in test_ops.CASES}) == len(test_ops.CASES)
+    assert {case.op for case in contenders.CASES if case.main and contenders.rivals_of(case, CPU)} == set(OPS)
+    assert {case.op for case in contenders.CASES if case.is_tiny} == set(OPS)
+    assert len({(case.op, case.shape(), case.is_tiny) for case in contenders.CASES}) == len(contenders.CASES)
 
 
-@pytest.mark.parametrize("case", [case for case in test_ops.CASES if case.is_tiny], ids=lambda case: case.op)
+@pytest.mark.parametrize("case", [case for case in contenders.CASES if case.is_tiny], ids=lambda case: case.op)
+@torch.inference_mode()
 def test_the_plain_rivals_do_our_job(case):
     case = dataclasses.replace(case, requests=2, nodes=4)
     rivals = [rival for rival in case.rivals if "cpu" in rival.devices and rival.applies(case)]
-    assert [test_ops.checked_job(case, rival, CPU) for rival in rivals]
+    assert [contenders.checked_job(case, rival, CPU) for rival in rivals]
 
 
 def test_a_wrong_rival_is_not_timed():
     wrong = Rival("wrong", lambda case, x, weight: partial(torch.mm, x, 1.01 * weight.float().T))
     with pytest.raises(AssertionError, match="not close"):
-        test_ops.checked_job(Linear(requests=1), wrong, CPU)
+        contenders.checked_job(Linear(requests=1), wrong, CPU)
 
 
 def test_the_floor_is_the_slower_of_memory_and_arithmetic():

@@ -1,6 +1,6 @@
 """We read bfloat16 from shuffled pages. PyTorch gets dense keys and values, with a group's heads folded into rows."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 
 import torch
@@ -139,6 +139,47 @@ class LocalAttention(TreeAttention):
         return super().inputs() | local
 
 
+def bind_sdpa_twice(case, q, block_table, **caches):
+    parts = zip(case.parts(), q.tensor_split([case.nodes]), block_table.tensor_split([1]), strict=True)
+    jobs = [
+        bind_sdpa(part, q.dtype, q=rows, block_table=table[:, : part.pages_each], **caches)
+        for part, rows, table in parts
+    ]
+    return partial(lambda *calls: [scaled_dot_product_attention(*call) for call in calls], *(job.args for job in jobs))
+
+
+def joined(case, job, outs):
+    return torch.cat([unfolded(part, job, out) for part, out in zip(case.parts(), outs, strict=True)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaggedAttention(TreeAttention):
+    """One long request among short ones."""
+
+    short: int = 512
+
+    rivals = (Rival("SDPA, a call for each length", bind_sdpa_twice, joined),)
+
+    def shape(self):
+        return f"{super().shape()} for one and {self.short:,} for the rest"
+
+    def parts(self):
+        sizes = (1, self.prefix), (self.requests - 1, self.short)
+        return [TreeAttention(model=self.model, nodes=self.nodes, requests=count, prefix=each) for count, each in sizes]
+
+    def work(self):
+        return Work(*map(sum, zip(*(astuple(part.work()) for part in self.parts()), strict=True)))
+
+    def cache(self):
+        return torch.cat([part.cache() for part in self.parts()])
+
+    def batch(self):
+        long, short = (part.batch() for part in self.parts())
+        unused = (0, self.pages_each - short["block_table"].shape[1])
+        short["block_table"] = torch.nn.functional.pad(short["block_table"] + self.pages_each, unused)
+        return {name: torch.cat([long[name], short[name]]) for name in long}
+
+
 def by_softmax(outs, lses):
     return (outs * lses.softmax(0)[..., None]).sum(0).to(outs.dtype), lses.logsumexp(0)
 
@@ -175,6 +216,7 @@ CASES = [
     TreeAttention(requests=32, nodes=64, prefix=8192),
     TreeAttention(requests=256, nodes=4, prefix=512),
     *(TreeAttention(requests=1, nodes=4, prefix=prefix) for prefix in (512, 32_768, 131_072)),
+    RaggedAttention(requests=32, nodes=4, prefix=32_768),
     TreeAttention(model=LLAMA_70B, requests=1, nodes=8),
     TreeAttention(model=QWEN3, requests=8, nodes=4),
     TreeAttention(model=DEEPSEEK, requests=1, nodes=4, main=True),

@@ -9,6 +9,9 @@ import specops
 from bench.case import QWEN3, TINY, Case, Rival, noise, with_compiled
 from bench.rates import Work
 
+TOP_K = 50
+SAMPLINGS = "greedy", "sampled", "top-p 0.9", "top-k 50", "top-k 50, top-p 0.9"
+
 
 def first_at_maximum(rows):
     return (rows == rows.amax(-1, keepdim=True)).view(torch.uint8).argmax(-1)
@@ -35,6 +38,13 @@ def top_p_by_retrying(rows):
         outside = (probabilities * (probabilities > probabilities.gather(1, drawn))).sum(-1) >= 0.9
         left, probabilities = left[outside], probabilities[outside]
     return tokens
+
+
+def top_k_first(rows, top_p):
+    ordered, ids = rows.topk(TOP_K)
+    cdf = ordered.softmax(-1, dtype=torch.float32).cumsum(-1)
+    edge = torch.searchsorted(cdf, torch.full_like(cdf[:, :1], top_p)).clamp(max=TOP_K - 1)
+    return ids.gather(1, invert_cdf(cdf, cdf.gather(1, edge)))
 
 
 def by_softmax(rows):
@@ -66,6 +76,8 @@ class Verify(Case):
         on_the_path("amax, then find", first_at_maximum, "greedy"),
         *with_compiled(on_the_path("softmax, cumsum", by_softmax, "sampled")),
         *with_compiled(on_the_path("sorting", top_p_by_sorting, "top-p 0.9")),
+        *with_compiled(on_the_path("topk", partial(top_k_first, top_p=1.0), "top-k 50")),
+        *with_compiled(on_the_path("topk, cumsum", partial(top_k_first, top_p=0.9), "top-k 50, top-p 0.9")),
         # Our kernel's trick, in PyTorch. It waits for the device at every try.
         on_the_path("retrying", top_p_by_retrying, "top-p 0.9", capturable=False),
     )
@@ -85,8 +97,12 @@ class Verify(Case):
 
     def controls(self):
         ids, ones = torch.arange(self.requests), torch.ones(self.requests)
-        sampled = dict(temperature=ones, seeds=ids, positions=ids + 100)
-        return {"greedy": {}, "top-p 0.9": sampled | dict(top_p=0.9 * ones)}.get(self.sampling, sampled)
+        controls = dict(temperature=ones, seeds=ids, positions=ids + 100)
+        if "top-k" in self.sampling:
+            controls["top_k"] = torch.full_like(ids, TOP_K)
+        if "top-p" in self.sampling:
+            controls["top_p"] = 0.9 * ones
+        return {} if self.sampling == "greedy" else controls
 
     def inputs(self):
         logits, tokens = noise(self.rows, self.model.vocabulary, scale=3), torch.full((self.rows,), -1)
@@ -159,7 +175,7 @@ CASES = [
     Verify(model=TINY, requests=1, nodes=4),
     Verify(requests=1, nodes=1),
     Verify(requests=1),
-    *(Verify(nodes=64, sampling=sampling, main=True) for sampling in ("greedy", "sampled", "top-p 0.9")),
+    *(Verify(nodes=64, sampling=sampling, main=True) for sampling in SAMPLINGS),
     Verify(requests=1, nodes=256, sampling="sampled"),
     Verify(requests=256, nodes=8, sampling="sampled"),
     Verify(model=QWEN3, requests=80, nodes=16),

@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import torch
+from torch.nn.functional import pad
 
 from bench.case import Rival, seen_by
 from bench.cases.attention import PAGE_SIZE
@@ -20,13 +21,16 @@ def bind_prefill(case, q, k_cache, v_cache, block_table, prefix_lens, cu_nodes, 
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
     scratch, model = workspace(), case.model
-    page_starts = torch.arange(case.requests + 1, dtype=torch.int32) * case.pages_each
+    page_counts = -(-(prefix_lens + case.nodes) // PAGE_SIZE)
+    page_starts = pad(page_counts.cumsum(0), (1, 0)).int()
+    pages = block_table[torch.arange(case.pages_each) < page_counts[:, None]]
     last_page_lens = (prefix_lens + case.nodes - 1) % PAGE_SIZE + 1
-    sees = torch.nn.functional.pad(seen_by(mask, case.nodes), (case.prefix, 0), value=True).flatten()
+    trees = zip(seen_by(mask, case.nodes).split(case.nodes), prefix_lens.tolist(), strict=True)
+    sees = torch.cat([pad(tree, (prefix, 0), value=True).flatten() for tree, prefix in trees])
     with torch.device("cpu"):  # the default that its host code expects
         wrapper = BatchPrefillWithPagedKVCacheWrapper(scratch, "NHD")
         wrapper.plan(
-            *(cu_nodes, page_starts, block_table.flatten(), last_page_lens),
+            *(cu_nodes, page_starts, pages, last_page_lens),
             *(model.heads, model.kv_heads, model.key_dim, PAGE_SIZE),
             custom_mask=sees if case.nodes > 1 else None,  # a mask rules out its faster back ends
             q_data_type=q.dtype,

@@ -31,7 +31,8 @@ class Recipe:
         self.device, self.is_tuple = device, isinstance(results, tuple)
         tensors = results if self.is_tuple else () if results is None else (results,)
         self.results = [(tuple(each.shape), each.dtype) for each in tensors]
-        self.sizes = {torch.empty: 0, torch.zeros: 0}  # all the workspaces of a kind are one allocation
+        # All the workspaces of a kind are one allocation.
+        self.sizes: dict[Callable[..., Tensor], int] = {torch.empty: 0, torch.zeros: 0}
 
         # Memory is found by its place in a call's addresses: the arguments', the results', then the workspaces'.
         places = {address: place for place, address in enumerate(addresses)}

@@ -1,0 +1,66 @@
+"""Every case, its rivals, and the checks that come before a timing."""
+
+import copy
+import functools
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import specops
+from bench import peers
+from bench.cases import (
+    attention,
+    candidates,
+    kv_cache,
+    linear,
+    lm_head,
+    mass,
+    quantized,
+    recurrent,
+    relaxed,
+    sampling,
+    tree,
+    verify,
+)
+
+FAMILIES = tree, candidates, kv_cache, attention, mass, quantized, verify, sampling, relaxed, lm_head, linear, recurrent
+CASES = [case for family in FAMILIES for case in family.CASES]
+
+
+def rivals_of(case, device):
+    rivals = (*case.rivals, *peers.RIVALS.get(case.op, ()))
+    return [rival for rival in rivals if device.type in rival.devices and rival.applies(case)]
+
+
+@functools.lru_cache(maxsize=1)
+def prepared(case, device):
+    """The inputs, and what our op makes of them."""
+    torch.manual_seed(0)
+    with device:
+        inputs = case.inputs()
+    job = case.bind(**copy.deepcopy(inputs))
+    return inputs, case.outcome(job, job())
+
+
+def our_job(case, device):
+    return case.bind(**copy.deepcopy(prepared(case, device)[0]))
+
+
+def check_with_reference(case, device):
+    """The reference runs on the CPU, as in the tests."""
+    inputs, ours = tree_map_only(torch.Tensor, lambda each: each.to("cpu", copy=True), prepared(case, device))
+    bound = case.bind(**inputs)
+    job = functools.partial(getattr(specops.reference, case.op), *bound.args, **bound.keywords)
+    torch.testing.assert_close(
+        ours, case.outcome(job, job()), atol=case.tolerance, rtol=case.tolerance, check_dtype=False
+    )
+
+
+def checked_job(case, rival, device):
+    inputs, ours = prepared(case, device)
+    with device:
+        job = rival.bind(case, **copy.deepcopy(inputs))
+    theirs = rival.outcome(case, job, job())
+    with device:
+        case.check(theirs, ours, inputs)
+    return job

@@ -1,0 +1,1 @@
+"""`make gpu`: checks and times the kernels and the loop on this machine's GPU, into one folder."""

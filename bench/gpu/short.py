@@ -1,0 +1,93 @@
+"""The short run. The families are checked side by side, which also compiles them. Then each is timed alone."""
+
+import collections
+import importlib
+import json
+import os
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from bench import results
+from bench.gpu.processes import Process
+from bench.gpu.trial import RESULT
+
+SECTION = "short run"
+CHECK_SHARE = 0.35  # of the time, at most
+LAST_SHARE = 0.25  # of the time, kept for the last family: the loop
+START_SECONDS = 20  # for a process's imports
+MEMORY_EACH = 5 << 30
+
+
+def at_once(device):
+    cores = len(os.sched_getaffinity(0))
+    if device.type == "cpu":
+        return cores
+    return max(min(cores, torch.cuda.get_device_properties(device).total_memory // MEMORY_EACH), 1)
+
+
+class ShortRun:
+    """`plan` names a module whose `trials(device)` come in order of value."""
+
+    def __init__(self, plan, device, folder, log):
+        self.plan, self.device, self.folder, self.log, self.lock = plan, device, folder, log, threading.Lock()
+        self.trials, self.rows = importlib.import_module(plan).trials(device), {}
+        for trial in self.trials:
+            about = dict(op=trial.op, shape=trial.shape, target=trial.target, contenders={})
+            self.rows.setdefault(trial.row, about)["contenders"][trial.contender] = {"state": "not reached"}
+        results.save(device, folder, {SECTION: self.rows})
+
+    def entry(self, index):
+        return self.rows[self.trials[index].row]["contenders"][self.trials[index].contender]
+
+    def record(self, index, **entry):
+        trial = self.trials[index]
+        with self.lock:
+            self.entry(index).update(entry)
+            results.save(self.device, self.folder, {SECTION: self.rows})
+            print(": ".join(filter(None, [entry["state"], trial.row, trial.contender, entry.get("why")])), flush=True)
+
+    def lanes(self, indices, apart=lambda trial: None):
+        """The trials that share a process."""
+        lanes = collections.defaultdict(list)
+        for index in indices:
+            trial = self.trials[index]
+            lanes[trial.family, trial.variables, apart(trial)].append(index)
+        return list(lanes.values())
+
+    def run_lane(self, purpose, indices, deadline, **variables):
+        """A trial that fails is lost, and a new process takes those after it."""
+        left = collections.deque(indices)
+        while left and time.monotonic() < deadline:
+            first, start = self.trials[left[0]], START_SECONDS
+            command = [sys.executable, "-m", "bench.gpu.trial", self.plan, self.device.type, purpose, *map(str, left)]
+            process = Process(command, self.log, f"{purpose} {first.family}", **variables, **dict(first.variables))
+            while left:
+                limit = time.monotonic() + start + self.trials[left[0]].seconds
+                if (result := process.read(min(limit, deadline), RESULT)) is None:
+                    break
+                self.record(left.popleft(), state="timed" if purpose == "time" else "checked", **json.loads(result))
+                start = 0
+            failure = process.finish(time.monotonic() + 10)
+            if left:
+                self.record(left.popleft(), state="failed", why=f"{purpose}: {failure or 'it gave no result'}")
+
+    def run(self, deadline):
+        """Whether all of ours were right, and timed."""
+        began, indices = time.monotonic(), range(len(self.trials))
+        seconds = deadline - began
+        # A rival that is slow to compile must delay none of ours, nor the other rivals.
+        lanes = self.lanes(indices, lambda trial: (trial.is_ours, "compiled" in trial.contender))
+        one_thread = dict(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+        with ThreadPoolExecutor(at_once(self.device)) as pool:
+            lanes.sort(key=lambda lane: not self.trials[lane[0]].is_ours)
+            list(
+                pool.map(lambda each: self.run_lane("check", each, began + CHECK_SHARE * seconds, **one_thread), lanes)
+            )
+        for lane in self.lanes(index for index in indices if self.entry(index)["state"] == "checked"):
+            is_last = self.trials[lane[0]].family == self.trials[-1].family
+            self.run_lane("time", lane, deadline if is_last else deadline - LAST_SHARE * seconds)
+        return all(self.entry(index)["state"] == "timed" for index in indices if self.trials[index].is_ours)

@@ -1,0 +1,161 @@
+"""`make gpu`, rehearsed on the CPU."""
+
+import collections
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import specops
+from bench import contenders, report, results, tables, timing
+from bench.gpu import loop, plan
+from bench.gpu.processes import ROOT, Log, Process
+from bench.gpu.stages import stages
+from python_tests.ops.cases import OPS
+
+CPU = torch.device("cpu")
+
+
+def start(folder, hang_seconds):
+    command = [sys.executable, "-m", "bench.gpu", "--device=cpu", "--plan=python_tests.gpu.planted"]
+    variables = os.environ | {"PLANTED_PIDS": str(folder / "pids"), "PLANTED_SECONDS": str(hang_seconds)}
+    options = dict(cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen([*command, f"--results={folder / 'results'}"], **options)
+
+
+def planted_pids(folder):
+    return (folder / "pids").read_text().split() if (folder / "pids").exists() else []
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def states(folder):
+    [path] = (folder / "results").glob("*.json")
+    rows = results.load(path)["short run"].values()
+    return {row["op"]: (ours := row["contenders"]["specops"]).get("why", ours["state"]) for row in rows}
+
+
+def test_a_crash_a_hang_and_a_wrong_result_each_lose_one_case_and_leave_no_process(tmp_path):
+    run = start(tmp_path, hang_seconds=1)
+    printed = run.communicate()[0]
+    assert run.returncode == 1
+    assert states(tmp_path) == {
+        "before": "timed",
+        "hangs": "time: out of time",
+        "crashes": "check: killed: Segmentation fault",
+        "after": "timed",
+        "wrong": "check: AssertionError: off by <b>|1",
+    }
+    assert len(planted_pids(tmp_path)) == 4
+    eventually(lambda: not any(map(is_running, planted_pids(tmp_path))))
+    assert printed.split("\n")[-3] == "| `after` | tiny |  | 1 |  |  |  |  | specops, older: 2 |"
+    assert "in be_wrong" in (tmp_path / "results/log.txt").read_text()
+
+    report.main(tmp_path / "results")
+    [page] = (tmp_path / "results").glob("*.md")
+    assert printed.partition("## Not timed")[2].strip() in page.read_text()
+    assert r"off by \<b>\|1 |" in page.read_text()
+    assert len(list((tmp_path / "results").iterdir())) == 3
+
+
+def test_a_run_that_is_killed_keeps_its_results_and_leaves_no_process(tmp_path):
+    with start(tmp_path, hang_seconds=600) as run:
+        eventually(lambda: len(planted_pids(tmp_path)) == 4 and states(tmp_path)["before"] == "timed")
+        run.kill()
+    eventually(lambda: not any(map(is_running, planted_pids(tmp_path))))
+    assert [states(tmp_path)[op] for op in ("before", "hangs", "after")] == ["timed", "checked", "checked"]
+
+
+def test_a_timeout_keeps_the_names_of_the_tests_that_failed_and_that_hung(tmp_path):
+    lines = "a.py::test_good PASSED [ 1%]\na.py::test_bad FAILED [ 2%]\n@ready\na.py::test_hung "
+    process = Process(["sh", "-c", 'printf %s "$LINES"; sleep 600'], Log(tmp_path / "log"), "suite", LINES=lines)
+    process.read(time.monotonic() + 120, "@ready")
+    assert process.finish(0) == "out of time"
+    logged = [line.partition("suite: ")[2] for line in (tmp_path / "log").read_text().splitlines()[1:]]
+    assert logged == ["a.py::test_bad FAILED [ 2%]", "a.py::test_hung", "[out of time]"]
+
+
+def test_every_gpu_op_is_in_the_short_run_once_a_shape():
+    cases = [case for family in plan.FAMILIES.values() for case in family]
+    assert {case.op for case in cases} == set(OPS) - {"linear"}
+    assert max(collections.Counter((case.op, case.shape()) for case in cases).values()) == 1
+
+
+@pytest.mark.parametrize("family", [*plan.FAMILIES, "loop"])
+def test_each_trial_runs_on_tiny_shapes(family, monkeypatch):
+    monkeypatch.setattr(timing, "SHORT_SECONDS", 0)
+    monkeypatch.setattr(timing, "MOST_COPIES", 2)
+    trials = [trial for trial in plan.trials(CPU) if trial.family == family]
+    assert {trial.is_ours for trial in trials} == {True, False}
+    for trial in trials:
+        trial.check()
+        measured = json.loads(json.dumps(trial.time()))
+        assert "rates" in measured or (measured["eager"] > 0 and ("work" in measured) == trial.is_ours)
+
+
+def test_a_wrong_op_fails_its_check():
+    case = dataclasses.replace(plan.shrunk(plan.FAMILIES["attention"][2]), short=9)
+    inputs, right = contenders.prepared(case, CPU)
+    wrong = right.index_fill(0, torch.tensor(5), 0)
+    with mock.patch.object(contenders, "prepared", return_value=(inputs, wrong)), pytest.raises(AssertionError):
+        contenders.check_with_reference(case, CPU)
+
+
+def test_the_loops_tree_is_accepted_and_a_wrong_token_fails_its_check():
+    model = loop.random_model(CPU)
+    assert loop.decode(model, loop.FixedTree()).steps == 2  # of 4 tokens and 3, after the prefill's
+    [tokens] = [each.tokens for each in specops.Decoder(model).generate([loop.prompt_for(model)], 4)]
+    with pytest.raises(AssertionError, match="standard deviations"):
+        loop.check_text(model, [*tokens[:3], tokens[3] ^ 1])
+
+
+def test_the_table_has_the_floor_the_target_and_the_best_rival_in_each_mode():
+    def row(op, target, **contenders):
+        timed = {name: {"state": "timed"} | entry for name, entry in contenders.items()}
+        return dict(op=op, shape="s", target=target, contenders=timed)
+
+    rates = dict(read=1e12, copied=1, updated=1, flops=1e15, empty_call=0)
+    rivals = dict(captured=dict(graph=3e-5, eager=9e-5), uncaptured=dict(eager=6e-5), only_graph=dict(graph=1e-5))
+    text = tables.short_run_tables([
+        row(results.MACHINE, {}, specops=dict(rates=rates)),
+        row("a", {"share": 0.8}, specops=dict(graph=2e-5, eager=4e-5, work=dict(read=8e6)), **rivals),
+        row("b", {"share": 0.8}, specops=dict(graph=2e-5, eager=4e-5, work=dict(flops=8e9)), x=rivals["uncaptured"]),
+        row("c", {"seconds": 25e-6}, specops=dict(graph=2e-5, eager=4e-5, work=dict(read=1e6))),
+    ])  # fmt: skip
+    assert "| `a` | s | 20 | 40 | 8 | **10** | **0.5**x only_graph | 1.5x uncaptured |  |" in text
+    assert "| `b` | s | 20 | 40 | 8 |  | 3x x | 1.5x x |  |" in text
+    assert "| `c` | s | 20 | 40 | 1 | 25 |  |  |  |" in text
+
+
+def test_the_further_stages_name_tests_that_exist():
+    words = [word for commands in stages(Path()).values() for command in commands for word in command]
+    paths = {word for word in words if word.startswith("python_tests")}
+    assert paths
+    assert not [path for path in paths if not (ROOT / path).exists()]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_with_no_gpu_it_stops_before_the_build(tmp_path):
+    done = subprocess.run([sys.executable, "-m", "bench.gpu", f"--results={tmp_path}"], cwd=ROOT, capture_output=True)
+    assert done.returncode == 1
+    assert b"torch sees no GPU" in done.stdout
+    assert "setup.py" not in (tmp_path / "log.txt").read_text()
