@@ -1,36 +1,53 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 SPECOPS_PEERS ?= build/peers
+OLDEST_TRITON := $(shell sed -n 's/.*"triton>=\(.*\)".*/\1/p' pyproject.toml)
 BIN := .venv/bin
 NATIVE := $(shell find bench csrc examples python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test peers install-check lint format bench gpu
+.PHONY: build demo quick test peers install-check lint format bench gpu
 
-build: .venv/installed
+build: .venv/packages
 	$(BIN)/python setup.py --quiet build_ext --inplace
+	@$(MAKE) --silent .venv/installed $(if $(filter 1,$(SPECOPS_NATIVE)),,build/complete)
 
-.venv/installed: requirements-dev.txt pyproject.toml
+.venv/packages: requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("specops needs Python 3.10 or later: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
-	@echo "Installing the packages in requirements-dev.txt into .venv."
-	@$(BIN)/pip install --quiet -r requirements-dev.txt || { echo "Could not install the packages. With no network, \
+	$(BIN)/pip install -r requirements-dev.txt || { echo "Could not install the packages. With no network, \
 	run 'pip download -d FOLDER -r requirements-dev.txt' on a machine like this one, copy FOLDER here, \
 	and run make with PIP_NO_INDEX=1 PIP_FIND_LINKS=FOLDER." >&2; exit 1; }
-	@echo "Compiling the kernels. This takes a few minutes, once."
+	touch $@
+
+# After the kernels are compiled, as pip would hide that progress.
+.venv/installed: pyproject.toml
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
+
+build/complete:
+	touch $@
+
+# These compile only what this machine runs, unless all has been compiled already.
+demo quick: export SPECOPS_NATIVE := $(if $(wildcard build/complete),,1)
 
 demo: build
 	$(BIN)/python -m bench.demo --model "$(MODEL)"
 
-test: build
+quick: build
+	$(BIN)/python -m pytest -q --numprocesses=2 --quick
+
+test: build build/triton-oldest/installed
 	$(BIN)/python -m pytest -q --numprocesses=2
 	$(BIN)/python -m python_tests.shim
+
+build/triton-oldest/installed: pyproject.toml | .venv/packages
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) "triton==$(OLDEST_TRITON)"
+	touch $@
 
 peers: build $(SPECOPS_PEERS)/installed
 	SPECOPS_PEERS="$(SPECOPS_PEERS)" $(BIN)/python -m pytest -q --numprocesses=2 python_tests/peers
 
-$(SPECOPS_PEERS)/installed: python_tests/peers/requirements.txt | .venv/installed
+$(SPECOPS_PEERS)/installed: python_tests/peers/requirements.txt | .venv/packages
 	@$(BIN)/python -c 'import sys; sys.version_info >= (3, 11) or sys.exit("The peers need Python 3.11 or later.")'
 	@echo "Installing SGLang, vLLM and FlashInfer into $(@D)."
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target "$(@D)" -r $<
@@ -39,13 +56,13 @@ $(SPECOPS_PEERS)/installed: python_tests/peers/requirements.txt | .venv/installe
 install-check: build
 	$(BIN)/python -m python_tests.install
 
-lint: .venv/installed
+lint: .venv/packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-format: .venv/installed
+format: .venv/packages
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(NATIVE)
 
@@ -53,6 +70,6 @@ bench: build
 	$(BIN)/python -m pytest -q bench --benchmark-quiet --results docs/results -k "$(ONLY)"
 	$(BIN)/python -m bench.report
 
-# Installs nothing: it uses the machine's own torch, Triton, nvcc and pytest-benchmark.
+# Installs nothing: it uses the machine's own torch, Triton, transformers and nvcc.
 gpu:
-	$(PYTHON) -m bench.gpu $(STAGES) $(if $(RESULTS),--results "$(RESULTS)")
+	$(PYTHON) -m bench.gpu $(STAGES) $(if $(RESULTS),--results "$(RESULTS)") $(if $(LIBRARY),--library "$(LIBRARY)")

@@ -51,7 +51,9 @@ FAMILIES = {
 }
 
 # Kernels that stay for older GPUs, by family: a name, and the variables that force them.
-OLDER_KERNELS = {}
+OLDER_KERNELS = {
+    "verify": {"no clusters": {"SPECOPS_MAX_CLUSTER": "1"}, "clusters of 8": {"SPECOPS_MAX_CLUSTER": "8"}},
+}
 
 
 def target_of(case):
