@@ -24,7 +24,7 @@ from python_tests.decoding.models import (
 from python_tests.ops.test_torch import DEVICES
 from python_tests.ops.test_verify_law import MOST_SIGMAS, sigmas
 from specops.adapters.transformers import _refusals
-from specops.decoding import replay
+from specops.drafters import recycling
 
 WIDTH, NEW, PAD = 9, 16, 3
 MODEL = tiny()
@@ -133,7 +133,7 @@ def test_every_field_of_the_config_is_honoured_harmless_or_refused():
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
 @pytest.mark.parametrize("options", GREEDY, ids=field_of)
 def test_greedy_output_and_stream_are_those_of_transformers(options, monkeypatch):
-    monkeypatch.setitem(replay.ROWS, "cpu", 60)
+    monkeypatch.setitem(recycling.ROWS, "cpu", 60)
     expected = theirs(streamer=(their_stream := Streamer()), **options)
     assert expected.tolist() != theirs(**dict(list(options.items())[1:])).tolist()
     # One oracle knows the answer; the other tempts with the tokens that the option rules out or cuts off.

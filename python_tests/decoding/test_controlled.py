@@ -206,7 +206,6 @@ def drawn_tree(small):
         ("auto", "svip", TypeError, "must be a specops.controllers.Controller or a list of them, got 'svip'"),
         ("auto", controllers.svip, TypeError, "must be a specops.controllers.Controller"),
         ("auto", controllers.svip(), ValueError, "svip judges each level of a draft model, and AutoDrafter has none"),
-        ("recycle", controllers.tetris(3), ValueError, "cannot follow a controller"),
         (drawn_tree, controllers.cape(), ValueError, "cape ranks and drops children, which would bias drawn ones"),
         (drawn_tree, controllers.svip(), ValueError, "would bias a drawn tree"),
         (drawn_tree, controllers.tetris(9), ValueError, "would bias drawn ones"),

@@ -128,7 +128,11 @@ def test_a_controller_that_judges_levels_reaches_the_other_drafter():
         (lambda: retrieval("corpus.bin"), TypeError, "got str: see load_corpus"),
         (lambda: retrieval(Corpus([[1]]), nodes=4), ValueError, "sizes its own trees"),
         (lambda: retrieval(Corpus([[1]]), None, nodes=0), ValueError, "nodes must be from 1 to 4096"),
-        (lambda: retrieval(Corpus([[1]]), "recycle"), ValueError, 'must be "auto", None, a transformers model'),
+        (
+            lambda: retrieval(Corpus([[1]]), "other"),
+            ValueError,
+            'must be "auto", "recycle", None, a transformers model',
+        ),
         (lambda: retrieval(Corpus([[61]])), ValueError, "holds token 61, and the model has 61"),
         (lambda: retrieval(Corpus([[61]]), None), ValueError, "holds token 61, and the model has 61"),
     ],

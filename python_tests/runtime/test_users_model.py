@@ -302,8 +302,6 @@ def test_hidden_states_are_those_of_transformers_and_leave_the_model_picklable(m
 @pytest.mark.parametrize("name", ["auto", "recycle"])
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "mamba2", "qwen3_next"])
 def test_a_draft_token_that_overflows_spoils_only_its_own_branch(model_type, name):
-    if (name, model_type) == ("recycle", "qwen3_next"):
-        return pytest.skip("recycle takes no experts")
     expected = own_text(model := tiny(model_type))
     unused = [token for token in range(61) if token not in PROMPT + expected]
     model.get_input_embeddings().weight.data[unused[: 3 if name == "auto" else 20]] = math.inf

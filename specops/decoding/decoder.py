@@ -1,7 +1,6 @@
 """The decoding loop: a prefill, and then speculative steps until every request has ended."""
 
 import collections
-import functools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,11 +10,11 @@ import torch
 from torch import Tensor
 
 from specops._checks import whole_number
-from specops.decoding.replay import Recycler
 from specops.drafters.base import drafted_prefill, drafted_step
 from specops.drafters.controlled import Controlled
 from specops.drafters.named import make_drafter
 from specops.runtime.admission import admit
+from specops.runtime.graphs import Graphs
 from specops.runtime.request import Request, Target, make_requests
 from specops.runtime.sampler import Sampler
 from specops.runtime.sampling import SamplingParams
@@ -44,20 +43,21 @@ class Decoder:
 
     Args:
         model: it runs as it is at each call, with its hooks and adapters.
-        drafter: "auto" (needs no second model), "recycle" (a step is one CUDA graph), None (plain decoding), a smaller
-            transformers model, or a `Drafter`.
+        drafter: "auto" or "recycle" (which need no second model), None (plain decoding), a smaller transformers model,
+            or a `Drafter`.
         controller: decides how much is drafted: one of `specops.controllers`, or a list of them.
         share: lets what the drafter learns from one prompt serve all others, in later calls too. That is faster, and
             one prompt's text can then show in another's speed.
+        graphs: on a GPU, replays the model's passes as CUDA graphs wherever that is right. `decoder.graphs` counts the
+            steps that were, and says why the others were not.
     """
 
-    def __init__(self, model: Any, drafter: Any = "auto", *, controller: Any = None, share: bool = False) -> None:
-        if drafter == "recycle" and controller is not None:
-            raise ValueError('drafter="recycle" replays one fixed tree, so it cannot follow a controller: use "auto"')
+    def __init__(
+        self, model: Any, drafter: Any = "auto", *, controller: Any = None, share: bool = False, graphs: bool = True
+    ) -> None:
         self.model, self.share, self._runner = model, share, admit(model)
         self.lock = threading.RLock()  # held for a whole `generate`, and for each step of a stream
-        self._recycler = Recycler(self._runner) if drafter == "recycle" else None
-        self._drafter = make_drafter(None if self._recycler else drafter, '"auto", "recycle"')
+        self.graphs, self._drafter = Graphs(graphs), make_drafter(drafter)
         if controller is not None:
             self._drafter = Controlled(self._drafter, controller)
         for layer in self._drafter.observed_layers:
@@ -110,8 +110,6 @@ class Decoder:
         self._runner = runner = admit(self._runner)
         options |= {"seed": seed, "grammar": grammar, "use_generation_config": use_generation_config}
         requests = make_requests(prompts, max_new_tokens, Target.of(runner), sampling, **options)
-        if self._recycler and any(request.grammar is not None for request in requests):
-            raise ValueError('drafter="recycle" cannot follow a grammar, whose masks are made on the host: use "auto"')
         images = [None] * len(requests) if images is None else images
         if not isinstance(images, list | tuple) or len(images) != len(requests):
             got = len(images) if isinstance(images, list | tuple) else type(images).__name__
@@ -129,16 +127,12 @@ class Decoder:
         if not (requests := [request for request in requests if request.room]):
             return
         drafter, session = self._drafter, Session(self.model, strict=False)
-        session.cache.reserve([request.likely_length for request in requests])
         sampler = Sampler(requests, session.architecture.vocabulary, session.device)
         with self.lock, torch.inference_mode():
             self._batch = batch = object()
+            longest = max(len(request.tokens) + request.room for request in requests)
+            session.use_graphs(self.graphs, [request.likely_length for request in requests], longest)
             emitted = drafted_prefill(session, drafter, requests, sampler).emitted
-        step = (
-            self._recycler.stepper(session, requests)
-            if self._recycler
-            else functools.partial(drafted_step, session, drafter)
-        )
         while requests:
             yield from zip([request.index for request in requests], emitted, strict=True)
             with self.lock, torch.inference_mode():
@@ -151,7 +145,7 @@ class Decoder:
                     drafter.observe_end(request)
                     session.release(request.index)
                 if requests:
-                    emitted = step(requests, sampler).emitted
+                    emitted = drafted_step(session, drafter, requests, sampler).emitted
 
 
 def _have_same_images(one: Request, other: Request) -> bool:

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from specops import _host
-from specops.drafters.base import Drafter
+from specops.drafters.recycling import Recycling
 from specops.drafters.tree_size import TreeSizer
-from specops.ops.sampling import draw_children
 from specops.runtime.draft import Draft
 from specops.runtime.request import Request
 
 
-class AutoDrafter(Drafter):
+class AutoDrafter(Recycling):
     def __init__(self, corpus: _host.CorpusIndex | None = None) -> None:
         self.grower = _host.TreeGrower(corpus)
         self.sizer = TreeSizer()
@@ -40,6 +39,5 @@ class AutoDrafter(Drafter):
         return [Draft(tokens, parents) for tokens, parents in self.grower.keep(self.sizer.choose(roots, chances))]
 
     def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
-        tokens, logprobs, _ = draw_children(logits, _host.GUESSES)  # the likeliest, in a quarter of topk's time
-        self.grower.observe(emitted, tokens.tolist(), logprobs.softmax(-1).tolist())
+        self.grower.observe(emitted, *self.likeliest(logits))
         self.sizer.record(len(logits), time.perf_counter() - self.began)

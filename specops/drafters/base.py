@@ -3,7 +3,7 @@
 import abc
 import copy
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -50,6 +50,9 @@ class Drafter(abc.ABC):
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         """A draft for each of the unfinished requests."""
 
+    def prefetch(self, logits: Tensor) -> None:  # noqa: B027
+        """Gets `observe`'s logits before the step waits for the GPU, so that a copy to the host can share the wait."""
+
     def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:  # noqa: B027
         """Each request's accepted nodes, before `observe`: 0 is its last token, and `i + 1` its draft's token `i`."""
 
@@ -95,6 +98,9 @@ class Wrapper(Drafter):
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         return propose_under(self.drafter, requests, self.limits, self.controllers)
+
+    def prefetch(self, logits: Tensor) -> None:
+        self.drafter.prefetch(logits)
 
     def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:
         self.drafter.observe_paths(paths)
@@ -158,11 +164,11 @@ def drafted_prefill(session: Session, drafter: Drafter, requests: Sequence[Reque
 
 def drafted_step(session: Session, drafter: Drafter, requests: Sequence[Request], sampler: Sampler) -> StepResult:
     """A speculative step on the drafter's proposal, which is then told the outcome."""
-    options = {"hidden": drafter.observed_layers, "watcher": drafter.observe_attention}
+    options: dict[str, Any] = {"hidden": drafter.observed_layers, "watcher": drafter.observe_attention}
     lengths, drafts = [len(request.tokens) for request in requests], drafter.propose(requests)
     if lengths != [len(request.tokens) for request in requests]:
         raise ValueError(f"{type(drafter).__name__} has changed a request's tokens: let it work on a copy")
-    result = speculative_step(session, requests, drafts, sampler, **options)
+    result = speculative_step(session, requests, drafts, sampler, prefetch=drafter.prefetch, **options)
     drafter.observe_paths(result.paths)
     drafter.observe(result.emitted, result.logits)
     if result.hidden:

@@ -33,7 +33,8 @@ class LevelReader:
         """
         session = self.session
         fitting = {index: text[self._window_start(len(text), depth) :] for index, text in texts.items()}
-        hidden = session.sync(fitting, **self.options).logits
+        is_prefill = not fitting.keys() <= session.tokens.keys()
+        hidden = session.sync(fitting, replay=not is_prefill, **self.options).logits
         self.plant(
             session.cache,
             {index: len(text) - 1 for index, text in fitting.items()},
@@ -61,7 +62,7 @@ class LevelReader:
 
     def read(self, plan: Plan) -> Tensor:
         positions = plan.positions.clamp(max=self.session.runner.positions - 1)
-        return self.session.forward(dataclasses.replace(plan, positions=positions), **self.options).logits
+        return self.session.forward(dataclasses.replace(plan, positions=positions), replay=True, **self.options).logits
 
     def release(self, index: int) -> None:
         self.session.release(index)
@@ -71,6 +72,16 @@ class LevelReader:
         positions = self.session.runner.positions
         excess, hop = length + depth - 1 - positions, max(positions // 2, 1)
         return min(max(-(-excess // hop), 0) * hop, length - 1)
+
+
+class BlankReader:
+    """Gives one hidden state for every node, so that a shape can be rehearsed."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+    def level(self, tokens: Tensor, *unused: Any) -> Tensor:
+        return self.hidden.repeat(len(tokens), 1)
 
 
 class TargetReader(LevelReader):

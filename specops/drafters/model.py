@@ -17,13 +17,15 @@ from specops.controllers._base import Controller
 from specops.controllers._limits import MAX_BUDGET, UNLIMITED, Limits
 from specops.drafters.base import Drafter
 from specops.drafters.head import Head
-from specops.drafters.levels import LevelReader, readable
+from specops.drafters.levels import BlankReader, LevelReader, readable
 from specops.drafters.shapes import BestFirstShape, DynamicShape, Grown, PlannedShape
 from specops.drafters.steering import Steering
 from specops.drafters.translation import Translator, as_sequences
 from specops.ops.candidates import tree_merge, tree_select
+from specops.ops.warm_up import MAX_BATCH_SIZE, warm_up
 from specops.runtime.admission import admit
 from specops.runtime.draft import Draft
+from specops.runtime.graphs import Graphs
 from specops.runtime.request import Request
 from specops.runtime.sampler import token_bits
 from specops.runtime.session import Session
@@ -72,6 +74,7 @@ class ModelDrafter(Drafter):
         self._device, rows = self._runner.device, len(self._runner.head.weight)
         self._texts: dict[int, list[int]] = {}
         self._reader: Any = None
+        self.graphs = Graphs(enabled=False)  # its model's. They follow the target's
         dynamic, self._drawn = BestFirstShape if best_first else DynamicShape, drawn
         self._shape = dynamic(nodes, depth, width) if tree is None else PlannedShape(tree, drawn, self._device)
         self._vocab = None if vocab is None else torch.tensor(token_ids("vocab", vocab, rows), dtype=torch.int64)
@@ -84,13 +87,17 @@ class ModelDrafter(Drafter):
         """The same drafter, with a static tree in the place of its shape."""
         other = copy.copy(self)
         other._shape = PlannedShape(tree, self._drawn, self._device)
+        other.graphs = Graphs(enabled=False)
         return other
+
+    def attach(self, session: Session) -> None:
+        self.graphs.enabled = bool(session.graphs and session.graphs.enabled)
 
     def _make_reader(self, lengths: list[int]) -> Any:
         """For one batch. A subclass may read with part of the model, or with another cache."""
         session = Session(self._runner.model, strict=False)
         self._runner = session.runner
-        session.cache.reserve([min(length, session.runner.positions) for length in lengths])
+        session.use_graphs(self.graphs, [min(length, session.runner.positions) for length in lengths], max(lengths))
         return LevelReader(session)
 
     def _adapt(self, requests: Sequence[Request]) -> bool:
@@ -129,6 +136,21 @@ class ModelDrafter(Drafter):
             raise ValueError("the draft model can propose nothing: none of the tokens that it scores is the target's")
         rows, shared = (None if usable.all() else own[usable].to(self._device)), self._shared
         self._head = Head(self._runner.head, rows, None if shared is None else shared.to(self._device), allowed)
+        if self.graphs.are_used:
+            self._warm_up(requests)
+
+    def _warm_up(self, requests: Sequence[Request]) -> None:
+        """Reads the prompts, and compiles what the head will need as the batch shrinks."""
+        texts = {request.index: self._text_of(request) for request in requests}
+        hidden, shape = self._reader.roots(texts, 1, 1)[:1], self._shape
+        reader: Any = BlankReader(hidden)
+
+        def grow() -> None:
+            for request in {not request.sampling.temperature: request for request in requests}.values():
+                self._head.aim_at([request], not self._by_text, False)
+                shape.grow(reader, self._head, hidden, shape.depth, None)
+
+        warm_up(grow, {min(1 << bit, len(requests), MAX_BATCH_SIZE) for bit in range(len(requests).bit_length() + 1)})
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         if any(self._texts.get(request.index) is not request.tokens for request in requests):

@@ -7,13 +7,18 @@ import torch
 from specops.drafters.auto import AutoDrafter
 from specops.drafters.base import Drafter, NoDrafter
 from specops.drafters.model import ModelDrafter
+from specops.drafters.recycling import RecyclingDrafter
+
+NAMED: dict[str | None, type[Drafter]] = {"auto": AutoDrafter, "recycle": RecyclingDrafter, None: NoDrafter}
 
 
-def make_drafter(drafter: Any, names: str = '"auto"') -> Drafter:
+def make_drafter(drafter: Any) -> Drafter:
     if isinstance(drafter, torch.nn.Module):
         return ModelDrafter(drafter)
     if isinstance(drafter, Drafter):
         return drafter
-    if drafter not in ("auto", None):
-        raise ValueError(f"drafter must be {names}, None, a transformers model or a specops.Drafter, got {drafter!r}")
-    return AutoDrafter() if drafter else NoDrafter()
+    if drafter not in [*NAMED]:
+        raise ValueError(
+            f'drafter must be "auto", "recycle", None, a transformers model or a specops.Drafter, got {drafter!r}'
+        )
+    return NAMED[drafter]()

@@ -81,6 +81,9 @@ class RetrievalDrafter(Wrapper):
         self.rows = [root + place for root, own in zip(cu_nodes.tolist(), self.places, strict=False) for place in own]
         return Draft.unpack(tokens, parents, cu_nodes)
 
+    def prefetch(self, logits: Tensor) -> None:
+        """The other drafter will see only some of these rows."""
+
     def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:
         """The other drafter hears of each path as far as its own tree has it."""
         pairs = zip(self.places, paths, strict=True)

@@ -12,6 +12,7 @@ from specops.drafters.levels import readable
 from specops.drafters.named import make_drafter
 from specops.runtime.admission import admit
 from specops.runtime.draft import Draft
+from specops.runtime.graphs import Graphs
 from specops.runtime.request import Request
 from specops.runtime.runner import Runner
 from specops.runtime.sampler import FILTERS, Sampler
@@ -38,13 +39,17 @@ class StagedDrafter(Drafter):
 
     def __init__(self, runner: Runner, drafter: Drafter, depth: int, passes: int) -> None:
         self.runner, self.drafter, self.depth, self.passes = runner, drafter, depth, passes
+        self.graphs = Graphs(enabled=False)
+
+    def attach(self, session: Session) -> None:
+        self.graphs.enabled = bool(session.graphs and session.graphs.enabled)
 
     def start(self, requests: Sequence[Request]) -> None:
         self.session = session = Session(self.runner.model, strict=False)
         self.runner, self.vocabulary = session.runner, session.architecture.vocabulary
         self.own = {each.index: self._copy_of(each) for each in requests}
         own = [*self.own.values()]
-        session.cache.reserve([each.likely_length for each in own])
+        session.use_graphs(self.graphs, lengths := [each.likely_length for each in own], max(lengths))
         self.sampler = Sampler(own, min(self.vocabulary, requests[0].vocabulary), session.device)
         self.drafter.attach(session)
         self.drafter.start(own)

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from specops.controllers._base import Controller, Level
 from specops.drafters.head import SHOWN, Head
 from specops.runtime.plan import for_each_row
+from specops.runtime.transfer import send
 
 
 class Steering:
@@ -17,7 +18,7 @@ class Steering:
         self.weighers = [(each.name, each.weigh) for each in controllers if each.weigh]
         self.judges = [(each.name, each.go_on) for each in controllers if each.go_on]
         self.head, self.nodes = head, nodes
-        self.depths = torch.tensor(depths, device=head.weight.device)
+        self.depths = send(depths, head.weight.device)
 
     def children(self, level: int, tokens: Tensor, chances: Tensor) -> tuple[Tensor, Tensor]:
         """The `[rows, k]` children that the head has just given, weighed, and with -1 for those that are dropped."""

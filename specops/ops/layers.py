@@ -1,4 +1,4 @@
-"""The two halves of a Llama-like layer, around its attention. They run on the CPU only."""
+"""The two halves of a Llama-like layer, around its attention. A GPU has cuBLAS and `_triton/layer.py` instead."""
 
 from torch import Tensor
 

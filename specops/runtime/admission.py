@@ -128,9 +128,12 @@ def _probe(model: Any) -> Architecture:
     if not is_right:
         raise unsupported(name, f"on a tree of tokens it does not give the logits of its own forward{suspects}")
     body = next((key for key, module in runner.modules.items() if fused.can_fuse(module)), None)
-    if body and runner.device.type == "cpu" and len(fused.FusedBody(runner.modules[body]).layers) == len(found.layers):
-        quicker = dataclasses.replace(found, fused=body)
-        return quicker if errors(Pass(Runner(model, quicker), plan()))[1].max() <= TOLERANCE else found
+    if body and len(fused.FusedBody(runner.modules[body]).layers) == len(found.layers):
+        quicker, tolerance = (
+            dataclasses.replace(found, fused=body),
+            TOLERANCE if _is_float32(runner) else ROUGH_TOLERANCE,
+        )
+        return quicker if errors(Pass(Runner(model, quicker), plan()))[1].max() <= tolerance else found
     return found
 
 

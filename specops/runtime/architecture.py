@@ -1,6 +1,6 @@
 """What the runtime knows of a model. Admission finds it out by running the model, but for what is named here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,8 @@ class Architecture:
     is_recurrent: bool = False
     vocabulary: int = 0
     is_proven: bool = False  # not if the probe met only NaN. It is then repeated, in case the weights are mended
-    fused: str | None = None  # the stack of layers that our CPU kernels compute
+    fused: str | None = None  # the stack of layers that our kernels compute
+    warmed: set[Any] = field(default_factory=set, compare=False)  # the padded sizes whose kernels are compiled
 
 
 def unsupported(name: str, reason: str) -> ValueError:

@@ -7,6 +7,8 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from specops.runtime.transfer import send
+
 PAGE_SIZE = 64
 
 
@@ -23,8 +25,21 @@ class Cache:
 
     def reserve(self, lengths: Sequence[int]) -> None:
         """Makes room for sequences of these lengths, and a tree for each: growing later copies the cache."""
-        self._grow_pages(sum(length // PAGE_SIZE + 2 for length in lengths))
+        self._grow_pages(sum(map(self.pages_for, lengths)))
         self._grow_slots(len(lengths))
+
+    def reset(self, lengths: Sequence[int]) -> None:
+        """Forgets every sequence, and reserves. Its tensors stay where they are if they are large enough."""
+        for sequence in {*self.pages, *self.slots}:
+            self.release(sequence)
+        if sum(map(self.pages_for, lengths)) > self.page_count:
+            self.layers.clear()
+        if len(lengths) > self.slot_count:
+            self.states.clear()
+        self.reserve(lengths)
+
+    def pages_for(self, length: int) -> int:
+        return length // PAGE_SIZE + 2
 
     def block_table(self, sequences: Sequence[Hashable], starts: Sequence[int], ends: Sequence[int]) -> Tensor:
         """Gives each sequence pages up to its end. Those that it will write, from its start on, are its alone."""
@@ -39,7 +54,7 @@ class Cache:
             while len(row) * PAGE_SIZE < end:
                 row.append(self._take_page())
         width = max(map(len, rows))
-        return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int32, device=self.device)
+        return send([row + [0] * (width - len(row)) for row in rows], self.device, torch.int32)
 
     def slot(self, sequence: Hashable) -> int:
         if sequence not in self.slots:

@@ -10,8 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from specops._checks import whole_number
+from specops.runtime.transfer import receive, send
 
 MAX_NODES = 4096  # as in csrc/common/views.h
+
+Tree = tuple[list[int], list[int]]  # tokens and parents that have been checked
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,8 @@ class Draft:
     @staticmethod
     def unpack(tokens: Tensor, parents: Tensor, cu_nodes: Tensor) -> list["Draft"]:
         """A draft for each of the packed trees that `tree_select` gives. It waits for the device."""
-        all_tokens, all_parents = tokens.tolist(), (parents - 1).tolist()
-        spans = itertools.pairwise(cu_nodes.tolist())
+        all_tokens, all_parents, bounds = receive(tokens, parents - 1, cu_nodes)
+        spans = itertools.pairwise(bounds)
         return [Draft(all_tokens[root + 1 : end], all_parents[root + 1 : end]) for root, end in spans]
 
     def checked_parents(self) -> list[int]:
@@ -48,7 +51,15 @@ class Draft:
             raise ValueError(
                 f"Draft.parents must have one entry for each of the {count} tokens, got {len(self.parents)}"
             )
+        if all(type(parent) is int and -1 <= parent < i for i, parent in enumerate(self.parents)):  # five times as fast
+            return [*self.parents]
         return [whole_number(f"Draft.parents[{i}]", parent, -1, i - 1) for i, parent in enumerate(self.parents)]
+
+
+def packed(trees: Sequence[Tree]) -> tuple[list[int], list[int], list[int]]:
+    """The ops' `tokens`, `parents` and `cu_nodes`."""
+    tokens, parents = ([*itertools.chain(*column)] for column in zip(*trees, strict=True))
+    return tokens, parents, [0, *itertools.accumulate(len(each) for each, _ in trees)]
 
 
 def check_drafts(drafts: Sequence[Draft], count: int) -> None:
@@ -80,7 +91,7 @@ def draft_distributions(drafts: Sequence[Draft], device: torch.device) -> dict[s
     return {
         "drawn": "without_replacement",
         "rule": "traversal",
-        "draft_rows": torch.tensor(rows, device=device),
+        "draft_rows": send(rows, device),
         "draft_tokens": torch.cat([pad(ids.to(device), (0, k - ids.shape[1]), value=-1) for ids, _ in sampled]),
         "draft_probs": torch.cat([pad(weights.to(device), (0, k - weights.shape[1])) for _, weights in sampled]),
     }

@@ -1,4 +1,4 @@
-"""On a CPU, a Llama-like layer is four calls, where transformers' own forward makes about fifty."""
+"""Llama-like layers in a few calls each, where transformers' own forward makes about fifty."""
 
 import inspect
 import os
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from specops._library import ops
 from specops.runtime.architecture import FUSED_TYPES
@@ -80,14 +81,16 @@ class FusedLayer:
         self.norms = layer.input_layernorm, layer.post_attention_layernorm
         inputs = attention.q_proj, attention.k_proj, attention.v_proj
         head_norms = [getattr(getattr(attention, name, None), "weight", None) for name in ("q_norm", "k_norm")]
-        self.before = *(each.weight for each in inputs), *(each.bias for each in inputs), *head_norms
+        self.before: list[Any] = [*(each.weight for each in inputs), *(each.bias for each in inputs), *head_norms]
         self.after = tuple(each.weight for each in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj))
         self.gains = tuple(norm.weight for norm in self.norms)
         self.is_rotary = getattr(attention, "use_rope", True)
 
 
 class FusedBody:
-    """Stands in for the forward of a model without its head."""
+    """Stands in for the forward of a model without its head. On a CPU, a layer is four ops."""
+
+    linear: Any = ops.linear.default
 
     def __init__(self, body: Any) -> None:
         from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -121,4 +124,48 @@ class FusedBody:
             )
         return [*states, body.norm(x)[None]]
 
-    _natively = natively(run)
+    @natively
+    def _natively(self, *arguments: Any) -> list[Tensor]:
+        return self.run(*arguments)
+
+
+class GpuBody(FusedBody):
+    """A layer is cuBLAS's seven products and attention, with four small kernels between them."""
+
+    linear = staticmethod(linear)
+
+    def run(self, active: Any, body: Any, embeddings: Tensor, positions: Tensor, keeps: bool) -> list[Tensor]:
+        from specops._triton.launching import launch
+
+        def normalise(x: Tensor, addend: Tensor | None, norm: Any) -> Any:
+            return launch("layer.plan_norm", x, addend, norm.weight.contiguous(), norm.variance_epsilon)
+
+        # What each half of a layer gives is added to `x` by the norm that comes next.
+        x, addend, states, skipped, plan = embeddings.contiguous(), None, [], active.skipped, active.plan
+        cos, sin = (table[0].contiguous() for table in body.rotary_emb(x, positions))
+        batch = [each.contiguous() for each in (plan.block_table, plan.append_at, plan.cu_nodes)]
+        heads = len(x), -1, cos.shape[1]
+        for layer, admitted in zip(self.layers, active.runner.architecture.layers, strict=True):
+            attention, (output, gate, up, down) = layer.attention, layer.after
+            if keeps or attention not in skipped:
+                (x, normed), addend = normalise(x, addend, layer.norms[0]), None
+            if keeps:
+                states.append(x[None])
+            if attention not in skipped:
+                q, k, v = (linear(normed, layer.before[part], layer.before[3 + part]).view(heads) for part in range(3))
+                caches = plan.cache.layer(admitted.source, [k, v])
+                norms = [weight if weight is None else weight.contiguous() for weight in layer.before[6:]]
+                eps, tables = layer.norms[0].variance_epsilon, (cos, sin) if layer.is_rotary else (None, None)
+                q, k = launch("layer.plan_rotation", q, k, v, *norms, eps, *tables, *caches, *batch)
+                if active.isolate:  # it stores them again, without their NaN
+                    attended = active.attend(admitted, q, k, v, scale=attention.scaling)
+                else:
+                    attended = plan.attend_to_stored(admitted, q, *caches, scale=attention.scaling)
+                addend = linear(attended.flatten(1), output)
+            if layer.mlp not in skipped:
+                x, normed = normalise(x, addend, layer.norms[1])
+                addend = linear(launch("layer.plan_swiglu", linear(normed, gate), linear(normed, up)), down)
+        return [*states, normalise(x, addend, body.norm)[1][None]]
+
+
+BODIES = {"cpu": FusedBody, "cuda": GpuBody}

@@ -1,4 +1,4 @@
-"""Where a pass's tokens lie in the cache, and what each attends to. A CUDA graph replays a pass on the same plan."""
+"""Where a pass's tokens lie in the cache, and what each attends to."""
 
 import dataclasses
 import itertools
@@ -14,6 +14,7 @@ from specops.ops.tree import tree_mask
 from specops.runtime.architecture import AttentionLayer
 from specops.runtime.cache import Cache
 from specops.runtime.recurrent import Scans
+from specops.runtime.transfer import send
 from specops.runtime.vision import Images
 
 
@@ -82,13 +83,13 @@ class Plan:
             is_chain &= places[-1] + 1 == ends[-1]
         slots = [*map(cache.slot, trees)] if is_recurrent else []
         columns = tokens, [min(at, last_position) for at in positions], parents, bounds, prefixes, slots
-        sent = torch.tensor([*itertools.chain(*columns)], device=cache.device).split([*map(len, columns)])
-        *nodes, cu_nodes, prefix_lens, slot_ids = sent
+        sent = send([*itertools.chain(*columns)], cache.device).split_with_sizes([*map(len, columns)])
+        nodes, (cu_nodes, prefix_lens, slot_ids) = (sent[0], sent[1], sent[2]), sent[3:]
         most = max(end - start for start, end in itertools.pairwise(bounds))
         mask = None if is_chain else tree_mask(sent[2], cu_nodes, most)[0]
         scans = Scans(slot_ids, prefix_lens == 0 if 0 in prefixes else None) if is_recurrent else None
         table = cache.block_table(list(trees), prefixes, ends)
-        return Plan(cache, list(trees), bounds, *nodes, cu_nodes, mask, table, prefix_lens, prefix_lens, scans)  # type: ignore[call-arg]
+        return Plan(cache, list(trees), bounds, *nodes, cu_nodes, mask, table, prefix_lens, prefix_lens, scans)
 
     def level(self, tokens: Tensor, mask: Tensor, stored: int, depths: Tensor | int) -> "Plan":
         """More nodes of the trees, as many for each, after those stored. Nothing here waits for the device."""
@@ -109,6 +110,11 @@ class Plan:
             stored = k, v, keys, values  # type: ignore[assignment]
         if layer.source == layer.number:
             ops.kv_append.default(*stored, self.block_table, self.append_at, self.cu_nodes)
+        return self.attend_to_stored(layer, q, keys, values, **options)
+
+    def attend_to_stored(
+        self, layer: AttentionLayer, q: Tensor, keys: Tensor, values: Tensor, **options: Any
+    ) -> Tensor:
         table, prefix_lens = self.block_table, self.prefix_lens
         if layer.chunk:
             options["windows"] = self.positions % layer.chunk + 1

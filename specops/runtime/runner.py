@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from specops._library import MAX_POSITIONS, ops
+from specops._library import MAX_POSITIONS
 from specops.runtime import fused, rotary
-from specops.runtime.architecture import Architecture, AttentionLayer, position_limit, unwrapped
+from specops.runtime.architecture import Architecture, AttentionLayer, position_limit, reread_past, unwrapped
 from specops.runtime.float32 import experts, in_float32, natively
 from specops.runtime.hooks import KINDS, checked_hooks, global_hooks, user_hooks
 from specops.runtime.plan import Plan
@@ -45,7 +45,7 @@ class Runner:
         ExpertsInterface.register(NAME, experts)
         self.model, self.inner, self.architecture = model, unwrapped(model), architecture
         self.device: torch.device = self.inner.device
-        self.positions = position_limit(self.inner.config)
+        self.positions, self.reread_past = position_limit(self.inner.config), reread_past(self.inner.config)
         self.modules: dict[str, Any] = dict(model.named_modules())
         self.configs = [*{id(each.config): each.config for each in self.modules.values() if _has_config(each)}.values()]
         self.layers: defaultdict[nn.Module, list[AttentionLayer]] = defaultdict(list)
@@ -89,7 +89,8 @@ class Runner:
         self.checked_rows = 1  # the largest pass that they are known to treat row by row
         self.bare: fused.FusedBody | None = None
         if architecture.fused is not None:
-            self.redirects.add(body := self.modules[architecture.fused], "forward", kernels := fused.FusedBody(body))
+            body = self.modules[architecture.fused]
+            self.redirects.add(body, "forward", kernels := fused.BODIES[self.device.type](body))
             self.bare = kernels if fused.is_bare(model) and not self.switching else None
 
         parts = operator.attrgetter("_modules", "_parameters", "_forward_pre_hooks", "_forward_hooks")
@@ -182,11 +183,12 @@ class Pass:
 
     def _run_bare(self, rows: Tensor | None, keeps_states: bool, head: bool) -> tuple[Tensor, Any]:
         """With nothing of the user's to run, a pass is spared transformers' wrappers: a millisecond, in cold caches."""
-        model, plan = self.runner.model, self.plan
+        model, plan, body = self.runner.model, self.plan, self.runner.bare
+        assert body
         x = model.model.embed_tokens.weight.index_select(0, plan.tokens)
-        states = self.runner.bare.run(self, model.model, x, plan.positions[None], keeps_states)  # type: ignore[union-attr]
+        states = body.run(self, model.model, x, plan.positions[None], keeps_states)
         last = states[-1][0] if rows is None else states[-1][0, rows]
-        return ops.linear.default(last, model.lm_head.weight) if head else last, states
+        return body.linear(last, model.lm_head.weight) if head else last, states
 
     def _run_model(self, rows: Tensor | None, keeps_states: bool, head: bool) -> tuple[Tensor, Any]:
         runner, plan, count = self.runner, self.plan, len(self.plan.tokens)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from specops.grammar import grammar_mask
+from specops.runtime.draft import Tree, packed
 from specops.runtime.request import Request
+from specops.runtime.transfer import send
 
 FILTERS = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}  # and when each is off
 PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
@@ -17,16 +19,16 @@ def filters(requests: Sequence[Request], device: torch.device) -> dict[str, Any]
     """The arguments that `verify` and `draw_children` share, for trees rooted at the requests' last tokens."""
     if not any(request.sampling.temperature for request in requests):
         return {}
-    keys = torch.tensor([(request.seed, len(request.tokens) - 1) for request in requests], device=device)
+    keys = send([(request.seed, len(request.tokens) - 1) for request in requests], device)
     return _columns(requests, FILTERS, device) | {"seeds": keys[:, 0], "positions": keys[:, 1]}
 
 
 def _columns(requests: Sequence[Request], options: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
     return {
-        name: torch.tensor(
+        name: send(
             [off if (value := getattr(request.sampling, name)) is None else value for request in requests],
-            dtype=torch.int64 if name == "top_k" else torch.float32,
-            device=device,
+            device,
+            torch.int64 if name == "top_k" else torch.float32,
         )
         for name, off in options.items()
     }
@@ -48,33 +50,34 @@ class Sampler:
         if any(biases := [each.logit_bias or {} for each in options]):
             self.by_slot["bias_tokens"] = self._padded(biases)
             self.by_slot["bias_values"] = self._padded((bias.values() for bias in biases), torch.float32)
-        self.allowed = self.allowed_first = None  # by slot
+        self.allowed = None  # by slot, and then again by slot for a request's first token
         if any(each.suppress_tokens or each.begin_suppress_tokens for each in options):
-            self.allowed = ~torch.stack([self._bits(each.suppress_tokens) for each in options])
-            self.allowed_first = self.allowed & ~torch.stack(
-                [self._bits(each.begin_suppress_tokens) for each in options]
-            )
+            always = ~torch.stack([self._bits(each.suppress_tokens) for each in options])
+            at_first = ~torch.stack([self._bits(each.begin_suppress_tokens) for each in options])
+            self.allowed = torch.cat([always, always & at_first])
         self.matchers = [*map(_matcher, requests)]
         for request in requests:
             self._record(request, request.tokens[request.prompt_length :])
 
-    def arguments(
-        self, requests: Sequence[Request], tokens: Tensor, parents: Tensor, cu_nodes: Tensor
-    ) -> dict[str, Any]:
+    def arguments(self, requests: Sequence[Request], trees: Sequence[Tree]) -> dict[str, Any]:
         """`verify`'s options for a tree at each request's last token."""
         if not all(id(request) in self.slots for request in requests):
             raise ValueError("this Sampler was made for other requests: make one for each batch")
-        rows = [(self.slots[id(each)], len(each.tokens) - 1, each.room, each.until_stop) for each in requests]
-        slots, positions, room, until_stop = torch.tensor(rows, device=self.device).T
-        arguments = self.by_slot | {"slots": slots, "positions": positions, "max_tokens": room}
+        slots = [self.slots[id(each)] for each in requests]
+        columns = zip(*((len(each.tokens) - 1, each.room, each.until_stop) for each in requests), strict=True)
+        sent, positions, room, until_stop = send([slots, *columns], self.device).unbind()
+        arguments = self.by_slot | {"slots": sent, "positions": positions, "max_tokens": room}
         if any(request.sampling.min_tokens for request in requests):
             arguments["min_tokens"] = until_stop
-        if self.allowed is not None and self.allowed_first is not None:
-            arguments["allowed"] = self.allowed[slots.repeat_interleave(cu_nodes.diff(), output_size=len(tokens))]
-            new = [b for b, request in enumerate(requests) if len(request.tokens) == request.prompt_length]
-            arguments["allowed"][cu_nodes[new]] = self.allowed_first[slots[new]]
-        if any(matchers := [self.matchers[slot] for slot, *_ in rows]):
-            mask = grammar_mask(matchers, tokens, parents, cu_nodes, self.vocabulary)
+        if self.allowed is not None:
+            rows = []
+            for request, slot, (tokens, _) in zip(requests, slots, trees, strict=True):
+                is_first = len(request.tokens) == request.prompt_length
+                rows += [slot + is_first * len(self.requests), *[slot] * (len(tokens) - 1)]
+            arguments["allowed"] = self.allowed.index_select(0, send(rows, self.device))
+        if any(matchers := [self.matchers[slot] for slot in slots]):
+            nodes, parents, bounds = (torch.tensor(column, device="cpu") for column in packed(trees))
+            mask = send(grammar_mask(matchers, nodes, parents, bounds, self.vocabulary), self.device, torch.int32)
             arguments["allowed"] = mask & arguments.get("allowed", -1)
         return arguments
 
@@ -96,7 +99,7 @@ class Sampler:
         """Says whether the tokens complete the request's grammar."""
         slot = self.slots[id(request)]
         if "output_counts" in self.by_slot:
-            emitted = torch.tensor(tokens, dtype=torch.int64, device=self.device)
+            emitted = send(tokens, self.device)
             self.by_slot["output_counts"][slot].index_add_(0, emitted, torch.ones_like(emitted).int())
         if (matcher := self.matchers[slot]) is not None and not all(map(matcher.accept_token, tokens)):
             raise RuntimeError(f"the grammar of prompts[{request.index}] refused tokens that its own mask allowed")

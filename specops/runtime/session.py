@@ -14,10 +14,12 @@ from specops.ops.tree import tree_mask
 from specops.runtime.admission import admit, check_wrappers
 from specops.runtime.architecture import IMAGE_TYPES
 from specops.runtime.cache import Cache
-from specops.runtime.draft import MAX_NODES, Draft
+from specops.runtime.draft import MAX_NODES, Draft, Tree
+from specops.runtime.graphs import Graphs
 from specops.runtime.plan import Plan, View, Watcher
 from specops.runtime.rotary import switch_of
 from specops.runtime.runner import Pass, Scored
+from specops.runtime.transfer import send
 from specops.runtime.vision import Images, place_images
 
 PREFILL_ROWS = {"cpu": 512, "cuda": 4096}
@@ -38,11 +40,16 @@ class Session:
         self.runner, self.strict = admit(model), strict
         self.model, self.device, self.architecture = self.runner.model, self.runner.device, self.runner.architecture
         self.cache = Cache(self.device)
+        self.graphs: Graphs | None = None
         self.tokens: dict[Any, list[int]] = {}  # what each sequence has in the cache
         self.images: dict[Any, Any] = {}  # as each sequence was last given them
         self.moved: set[Hashable] = set()  # by `sync`, `commit` or `fork`, since a speculative step last looked
         self._planned: Plan | None = None  # that may still be run
         self._scored: Plan | None = None  # that may still be committed
+
+    def use_graphs(self, graphs: Graphs, lengths: Sequence[int], longest: int) -> None:
+        """For a new session that is not strict: it takes their cache, with room for texts of these lengths."""
+        self.graphs, self.cache = graphs, graphs.start(self.runner, lengths, longest)
 
     def sync(
         self,
@@ -92,7 +99,7 @@ class Session:
     def plan(self, trees: Mapping[Any, Draft]) -> Plan:
         """Gives the trees their places in the cache. `forward` does this itself, unless it is given a plan."""
         _check_mapping("trees", "specops.Draft objects", trees)
-        checked, prefixes = {}, [len(self.tokens.get(sequence, ())) for sequence in trees]
+        checked = {}
         for sequence, tree in trees.items():
             if not isinstance(tree, Draft):
                 raise TypeError(f"trees[{sequence!r}] must be a specops.Draft, got {type(tree).__name__}")
@@ -101,9 +108,13 @@ class Session:
                 "the length of Draft.tokens", len(tokens), 1, MAX_POSITIONS if tree.parents is None else MAX_NODES
             )
             checked[sequence] = tokens, tree.checked_parents()
+        return self.plan_checked(checked)
+
+    def plan_checked(self, trees: dict[Any, Tree]) -> Plan:
         self._planned = self._scored = None
+        prefixes = [len(self.tokens.get(sequence, ())) for sequence in trees]
         last = self.runner.positions - (not self.strict)
-        plan = Plan.of(self.cache, checked, prefixes, last, self.architecture.is_recurrent)
+        plan = Plan.of(self.cache, trees, prefixes, last, self.architecture.is_recurrent)
         for sequence, (first, end) in zip(trees, itertools.pairwise(plan.bounds), strict=True) if self.strict else ():
             self._check_length(sequence, int(plan.positions[first:end].max()) + 1)
         self._planned = plan
@@ -120,6 +131,7 @@ class Session:
         skip: Collection[tuple[int, str]] = (),
         narrow: Callable[[Plan], Callable[[int, int], View]] | None = None,
         isolate: bool = False,
+        replay: bool = False,
     ) -> Scored:
         """Scores a tree after each sequence's text, in one pass. The sequences stay as they are until `commit`.
 
@@ -131,6 +143,7 @@ class Session:
             skip: pairs of a layer's index and "attention" or "mlp", which are left out. For drafting.
             narrow: from the plan, gives a function from a layer and its window to the `View` that it attends to.
             isolate: keeps a NaN in its own node, where it could otherwise spoil the whole tree. It is slower.
+            replay: lets a session that has graphs replay a plain pass: one without `skip`, `narrow` or `isolate`.
         """
         self.runner = runner = admit(self.runner) if self.strict else self.runner
         if (runner.architecture.layers, runner.device) != (self.architecture.layers, self.device):
@@ -143,10 +156,12 @@ class Session:
         if hidden and not head:
             raise ValueError("hidden needs the whole model to run, so it cannot go with head=False")
         layers = [whole_number("each hidden layer", layer, -runner.depth - 1, runner.depth) for layer in hidden]
-        kept = None if rows is None else torch.as_tensor(rows, dtype=torch.int64, device=self.device)
+        kept = None if rows is None else rows.to(self.device).long() if isinstance(rows, Tensor) else self.tensor(rows)
         self._scored = None
         check_wrappers(runner, len(plan.tokens))
-        scored = Pass(runner, plan, skip, isolate).run(kept, layers, head)
+        graphs = self.graphs if replay and not (skip or narrow or isolate) else None
+        scored = graphs.replay(runner, plan, kept, layers, head) if graphs else None
+        scored = scored or Pass(runner, plan, skip, isolate).run(kept, layers, head)
         self._scored = None if skip or narrow else plan
         return scored
 
@@ -177,7 +192,7 @@ class Session:
         self.moved.update(kept)
 
     def record(self, kept: Mapping[Any, Sequence[int]]) -> None:
-        """The host's half of a commit, whose other half is `Plan.keep`. A CUDA graph can hold only that one."""
+        """The host's half of a commit, whose other half is `Plan.keep`."""
         self._planned = self._scored = None
         for sequence, tokens in kept.items():
             self.tokens.setdefault(sequence, []).extend(tokens)
@@ -207,7 +222,7 @@ class Session:
         self._planned = self._scored = None
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.device)
+        return send(values, self.device)
 
     def _check_length(self, sequence: Hashable, length: int) -> None:
         if self.strict and length > self.runner.positions:

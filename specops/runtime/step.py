@@ -1,7 +1,7 @@
 """The speculative step: forward, verify, commit. Every loop in specops runs this one."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +9,11 @@ from torch import Tensor
 
 from specops._checks import token_ids, whole_number
 from specops.ops.verify import verify
-from specops.runtime.architecture import reread_past
-from specops.runtime.draft import MAX_NODES, Draft, check_drafts, draft_distributions
-from specops.runtime.plan import Plan
+from specops.runtime.draft import MAX_NODES, Draft, Tree, check_drafts, draft_distributions, packed
 from specops.runtime.request import Request
 from specops.runtime.sampler import Sampler
 from specops.runtime.session import Session, shared_length
+from specops.runtime.transfer import receive
 
 MOST_UNREAD = 64  # tokens before a root that may ride in its pass
 
@@ -28,99 +27,103 @@ class StepResult(NamedTuple):
     hidden: list[Tensor]  # if asked for, `[tokens, layers, H]` for the tokens that joined the cache
 
 
-class Trees(NamedTuple):
-    """`verify`'s arguments after the logits."""
-
-    tokens: Tensor
-    parents: Tensor
-    cu_nodes: Tensor
-    max_len: int
-
-
 def prefill(session: Session, requests: Sequence[Request], sampler: Sampler, **options: Any) -> StepResult:
     """Reads the requests' texts from their starts, and gives each its next token. `options` are `Session.sync`'s."""
     for request in requests:
         session.rollback(request.index, 0)
     texts, images = ({each.index: getattr(each, name) for each in requests} for name in ("tokens", "images"))
     logits, hidden, _ = session.sync(texts, images=images, **options)
-    roots = _pack(session, [(request.tokens[-1:], [-1]) for request in requests], 1)
-    tokens, _, _, status = verify(logits[:, : sampler.vocabulary], *roots, **sampler.arguments(requests, *roots[:3]))
+    roots = [(request.tokens[-1:], [-1]) for request in requests]
+    batch, arguments = _sent(session, roots), sampler.arguments(requests, roots)
+    tokens, _, _, status = verify(logits[:, : sampler.vocabulary], *batch, 1, **arguments)
     states = [] if hidden is None else [*hidden.split([*map(len, texts.values())])]
-    sampler.extend(requests, emitted := _unpadded(tokens), status.tolist())
+    runs, outcomes = receive(tokens, status)
+    sampler.extend(requests, emitted := _unpadded(runs), outcomes)
     return StepResult(emitted, [[0]] * len(requests), logits, states)
 
 
 def speculative_step(
-    session: Session, requests: Sequence[Request], drafts: Sequence[Draft], sampler: Sampler, **options: Any
+    session: Session,
+    requests: Sequence[Request],
+    drafts: Sequence[Draft],
+    sampler: Sampler,
+    *,
+    prefetch: Callable[[Tensor], None] | None = None,
+    **options: Any,
 ) -> StepResult:
     """Scores a draft after each request's last token, extends the request by what is accepted, and commits that.
 
-    The session holds each request under its index, and reads what it lacks. `options` are `Session.forward`'s.
+    The session holds each request under its index, and reads what it lacks. The step waits for the device once, and
+    shows `prefetch` the logits just before. `options` are `Session.forward`'s.
     """
     check_drafts(drafts, len(requests))
     if not requests or not all(request.room for request in requests):
         raise ValueError("a step needs one or more requests, and none that has ended (with a room of 0)")
-    own, whole, max_len, switch = [], {}, 1, reread_past(session.runner.inner.config)
-    for request, draft in zip(requests, drafts, strict=True):
-        tokens = token_ids("Draft.tokens", draft.tokens, session.architecture.vocabulary)
-        max_len = max(max_len, 1 + whole_number("the length of Draft.tokens", len(tokens), 0, MAX_NODES - 1))
-        own.append(([request.tokens[-1], *tokens], [-1, *(parent + 1 for parent in draft.checked_parents())]))
-        unread = _catch_up(session, request, switch)
-        parents = [*range(-1, len(unread) - 1), *(parent + len(unread) for parent in own[-1][1])]
-        whole[request.index] = Draft(unread + own[-1][0], parents)
-    if switch:  # no token may come from a row that is yet to be read anew
+    trees = [_rooted(session, request, draft) for request, draft in zip(requests, drafts, strict=True)]
+    max_len = max(len(tokens) for tokens, _ in trees)
+    if switch := session.runner.reread_past:  # no token may come from a row that is yet to be read anew
         max_len = min([max_len, *(switch + 1 - len(each.tokens) for each in requests if len(each.tokens) <= switch)])
-    plan = session.plan(whole)
-    is_behind = plan.bounds[-1] > sum(len(tokens) for tokens, _ in own)
-    trees = _pack(session, own, max_len) if is_behind else Trees(plan.tokens, plan.parents, plan.cu_nodes, max_len)
-    arguments = sampler.arguments(requests, *trees[:3]) | draft_distributions(drafts, session.device)
-    step = PlannedStep(session, plan, trees, sampler, arguments, options)
-    return step.finish(requests, step.launch())
+    indices, unread = [each.index for each in requests], [_catch_up(session, each, switch) for each in requests]
+    plan = session.plan_checked(dict(zip(indices, map(_after, unread, trees), strict=True)))
+    batch, rows, ahead = (plan.tokens, plan.parents, plan.cu_nodes), None, None
+    if any(unread):  # `verify` sees the trees alone
+        batch, ahead = _sent(session, trees), session.tensor([*map(len, unread)])
+        rows = [
+            row
+            for (first, end), text in zip(itertools.pairwise(plan.bounds), unread, strict=True)
+            for row in range(first + len(text), end)
+        ]
 
-
-class PlannedStep(NamedTuple):
-    """A step in two halves. The first never waits for the host, so a CUDA graph can replay it."""
-
-    session: Session
-    plan: Plan
-    trees: Trees  # the plan's, less any tokens that it reads before their roots
-    sampler: Sampler
-    arguments: dict[str, Any]  # of `verify`
-    options: dict[str, Any]  # of `forward`
-
-    def launch(self, isolate: bool = False) -> tuple[Any, ...]:
-        plan, trees, rows = self.plan, self.trees, None
-        if len(trees.tokens) < len(plan.tokens):
-            unread = plan.cu_nodes.diff() - trees.cu_nodes.diff()
-            shifts = unread.cumsum(0).repeat_interleave(trees.cu_nodes.diff(), output_size=len(trees.tokens))
-            rows = torch.arange(len(shifts), device=shifts.device) + shifts
-        scored = self.session.forward(plan, rows=rows, isolate=isolate, **self.options)
-        tokens, path, lengths, status = verify(scored.logits[:, : self.sampler.vocabulary], *trees, **self.arguments)
-        kept = path
-        if rows is not None:
-            places = torch.arange(MOST_UNREAD + path.shape[1], device=path.device)
-            later = path.gather(1, (places - unread[:, None]).clamp(0, path.shape[1] - 1)) + unread[:, None]
-            kept, lengths = later.where(places >= unread[:, None], places), lengths + unread
-        # A NaN in a rejected branch may have spoilt its tree. Then `finish` goes again, so no state may move on.
+    arguments = None
+    for isolate in (False, True):
+        logits, hidden, _ = session.forward(plan, rows=rows, isolate=isolate, replay=True, **options)
+        # From here to `receive`, the host works while a GPU is busy with the pass.
+        arguments = arguments or sampler.arguments(requests, trees) | draft_distributions(drafts, session.device)
+        tokens, path, lengths, status = verify(logits[:, : sampler.vocabulary], *batch, max_len, **arguments)
+        kept, lengths = (path, lengths) if ahead is None else (_shifted(path, ahead), lengths + ahead)
+        # A NaN in a rejected branch may have spoilt its tree. Then the pass is repeated, so no state may move on.
         plan.keep(kept, lengths * (status.min() >= 0) if plan.scans and not isolate else lengths)
-        return scored.logits, scored.hidden, tokens, path, status
+        if prefetch:
+            prefetch(logits)
+        runs, paths, outcomes = receive(tokens, path, status)
+        if min(outcomes) >= 0:
+            break
 
-    def finish(self, requests: Sequence[Request], launched: tuple[Any, ...]) -> StepResult:
-        """Requests with no room are padding, and are left out of the result."""
-        if min(status := launched[-1].tolist()) < 0:
-            status = (launched := self.launch(isolate=True))[-1].tolist()
-        logits, hidden, tokens, path, _ = launched
-        rows = zip(requests, _unpadded(tokens), _unpadded(path), status, self.plan.bounds, strict=False)
-        live, emitted, paths, status, firsts = map(list, zip(*(row for row in rows if row[0].room), strict=True))
-        kept, states = {}, []
-        for request, run, nodes, first in zip(live, emitted, paths, firsts, strict=True):
-            unread = request.tokens[len(self.session.tokens[request.index]) :]
-            kept[request.index] = (unread + run)[:-1]
-            if hidden is not None:
-                states.append(hidden[first:][[*range(len(unread) - 1), *(len(unread) - 1 + at for at in nodes)]])
-        self.session.record(kept)
-        self.sampler.extend(live, emitted, status)
-        return StepResult(emitted, paths, logits, states)
+    emitted, paths, states = _unpadded(runs), _unpadded(paths), []
+    texts = zip(indices, unread, trees, emitted, strict=True)
+    session.record({index: [*text, tree[0][0], *run][:-1] for index, text, tree, run in texts})
+    if hidden is not None:
+        joined = [
+            [*range(first, first + len(text)), *(first + len(text) + node for node in nodes)]
+            for first, text, nodes in zip(plan.bounds, unread, paths, strict=False)
+        ]
+        states = [*hidden.index_select(0, session.tensor([*itertools.chain(*joined)])).split([*map(len, joined)])]
+    sampler.extend(requests, emitted, outcomes)
+    return StepResult(emitted, paths, logits, states)
+
+
+def _rooted(session: Session, request: Request, draft: Draft) -> Tree:
+    """The draft, checked, under the request's last token."""
+    vocabulary, last = session.architecture.vocabulary, len(request.tokens) - 1
+    root = token_ids("Request.tokens", request.tokens[last:], vocabulary, last)
+    tokens = token_ids("Draft.tokens", draft.tokens, vocabulary)
+    whole_number("the length of Draft.tokens", len(tokens), 0, MAX_NODES - 1)
+    return root + tokens, [-1, *[parent + 1 for parent in draft.checked_parents()]]
+
+
+def _after(unread: list[int], tree: Tree) -> Tree:
+    """The tree, under a chain of those tokens."""
+    if not unread:
+        return tree
+    whole_number("the length of Draft.tokens", len(tree[0]) - 1, 0, MAX_NODES - 1 - len(unread))
+    return unread + tree[0], [*range(-1, len(unread) - 1), *(parent + len(unread) for parent in tree[1])]
+
+
+def _shifted(path: Tensor, ahead: Tensor) -> Tensor:
+    """The same paths through trees that have chains of those lengths before their roots."""
+    places, ahead = torch.arange(MOST_UNREAD + path.shape[1], device=path.device), ahead[:, None]
+    later = path.gather(1, (places - ahead).clamp(0, path.shape[1] - 1)) + ahead
+    return later.where(places >= ahead, places)
 
 
 def _catch_up(session: Session, request: Request, switch: int) -> list[int]:
@@ -139,13 +142,14 @@ def _catch_up(session: Session, request: Request, switch: int) -> list[int]:
     if len(text) - 1 - len(session.tokens[index]) > MOST_UNREAD:
         session.sync({index: text[:-1]}, images=images)
     session.moved.discard(index)
-    return text[len(session.tokens[index]) : -1]
+    read = len(session.tokens[index])
+    return token_ids("Request.tokens", text[read:-1], session.architecture.vocabulary, read) if text[read:-1] else []
 
 
-def _pack(session: Session, trees: list[tuple[list[int], list[int]]], max_len: int) -> Trees:
-    tokens, parents = (session.tensor([*itertools.chain(*column)]) for column in zip(*trees, strict=True))
-    return Trees(tokens, parents, session.tensor([0, *itertools.accumulate(len(each) for each, _ in trees)]), max_len)
+def _sent(session: Session, trees: list[Tree]) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, parents, cu_nodes = map(session.tensor, packed(trees))
+    return tokens, parents, cu_nodes
 
 
-def _unpadded(rows: Tensor) -> list[list[int]]:
-    return [[value for value in row if value >= 0] for row in rows.tolist()]
+def _unpadded(rows: list[list[int]]) -> list[list[int]]:
+    return [[value for value in row if value >= 0] for row in rows]
