@@ -19,11 +19,12 @@ from specops import _library
 IN_TRITON = _library.TRITON_PLANNERS
 SANITIZED = hasattr(_library.native, "shim_configure")
 ISAS = ["sse2", "avx2", "avx512"] if platform.machine() == "x86_64" else ["neon"]
+SHIM_CHIPS = {"shim": dict(arch=90, multiprocessors=6), "shim-1sm": dict(arch=86, multiprocessors=1)}
 
 
 def names_for(op, large, native):
     if SANITIZED:
-        # Two chip sizes, so that the same case runs with and without teams of blocks.
+        # Two chips, so that the same case runs with and without clusters.
         shims = ["shim", "shim-1sm"] if op in ("verify", "sampling", "candidates", "relaxed") else ["shim"]
         shims *= op not in (*IN_TRITON, "linear")
         return [] if large else ISAS[-2:] + shims
@@ -38,8 +39,8 @@ def names_for(op, large, native):
 
 
 class Shim:
-    def configure(self, enabled=True, dry_run=False, multiprocessors=4, seed=0):
-        _library.native.shim_configure(enabled, dry_run, multiprocessors, seed)
+    def configure(self, enabled=True, dry_run=False, arch=90, multiprocessors=4, seed=0):
+        _library.native.shim_configure(enabled, dry_run, arch, multiprocessors, seed)
 
     def launches(self):
         """(grid, threads) of each launch since `configure`."""
@@ -47,6 +48,9 @@ class Shim:
         field.restype = ctypes.c_int64
         values = list(itertools.takewhile((-1).__ne__, (field(ctypes.c_size_t(i)) for i in itertools.count())))
         return [(tuple(values[i : i + 3]), values[i + 3]) for i in range(0, len(values), 4)]
+
+    def cluster_sizes(self):
+        return [_library.native.shim_cluster_size(i) for i in range(len(self.launches()))]
 
     @contextlib.contextmanager
     def forbidding(self, tensors):
@@ -126,7 +130,7 @@ class Backend:
         return self._interpret(op, False, *args, **kwargs)
 
     def _shimmed(self, function, *args, **kwargs):
-        Shim().configure(multiprocessors=1 if self.name == "shim-1sm" else 6, seed=next(self.seeds))
+        Shim().configure(**SHIM_CHIPS[self.name], seed=next(self.seeds))
         try:
             return function(*args, **kwargs)
         finally:

@@ -1,7 +1,7 @@
 // A block as the worker that rules.h asks for.
 #pragma once
 
-#include "common/team.cuh"
+#include "common/cuda.cuh"
 
 namespace specops {
 

@@ -1,7 +1,7 @@
 // A block for each request. Its scratch is shared memory, unless the request is too large for that.
 #include "candidates/block.cuh"
 #include "candidates/rules.h"
-#include "common/team_launch.cuh"
+#include "common/workspace.cuh"
 
 namespace specops {
 namespace {

@@ -37,6 +37,11 @@ struct RawGroup {
   uint4 low, high;
   bool halves;  // `low` holds eight 16-bit values; otherwise both hold float32
 
+  __device__ __forceinline__ static RawGroup of(const Values& values) {
+    const auto word = [&](int i) { return bit_cast<uint32_t>(values[i]); };
+    return {{word(0), word(1), word(2), word(3)}, {word(4), word(5), word(6), word(7)}, false};
+  }
+
   __device__ __forceinline__ void decode(Dtype type, Values& values) const {
     const uint32_t words[kGroup] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     if (!halves) {
@@ -73,15 +78,20 @@ __device__ __forceinline__ RawGroup gather_group(const char* row, Dtype type, in
   return {{w[0], w[1], w[2], w[3]}, {w[4], w[5], w[6], w[7]}, false};
 }
 
+// The row is aligned to 16 bytes, and has all of the group.
+__device__ __forceinline__ RawGroup load_whole_group(const char* row, Dtype type, int first) {
+  const uint4* from = reinterpret_cast<const uint4*>(row + int64_t(first) * float_bytes(type));
+  RawGroup group{from[0], {}, type != Dtype::float32};
+  if (!group.halves) group.high = from[1];
+  return group;
+}
+
 // Values `first` to `first + 7` of a float32 or 16-bit row of `size`; `first` is a multiple of 8.
 __device__ __forceinline__ RawGroup load_group(const char* row, Dtype type, int size, int first, float padding) {
   if (!aligned_to(row, 16) || first + kGroup > size) {
     return gather_group(row, type, size, padding, [&](int i) { return first + i; });
   }
-  const uint4* from = reinterpret_cast<const uint4*>(row + int64_t(first) * float_bytes(type));
-  RawGroup group{from[0], {}, type != Dtype::float32};
-  if (!group.halves) group.high = from[1];
-  return group;
+  return load_whole_group(row, type, first);
 }
 
 __device__ __forceinline__ void store_group(char* row, Dtype type, int size, int first, const Values& values) {

@@ -28,7 +28,7 @@ __device__ __forceinline__ float sum_over(int lanes, float value) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     if (distance >= lanes) continue;
-    value += bit_cast<float>(uint32_t(__shfl_xor_sync(0xffffffffu, bit_cast<uint32_t>(value), distance)));
+    value += bit_cast<float>(uint32_t(__shfl_xor_sync(kAllLanes, bit_cast<uint32_t>(value), distance)));
   }
   return value;
 }

@@ -9,13 +9,12 @@ namespace specops {
 class GpuCrew {
  public:
   struct Shared {
-    TeamShared team;
+    TeamShared team;  // first, as Team expects
     Descent descents[kTeamThreads];
   };
 
   // `firsts` has a word for each node of the batch.
-  __device__ GpuCrew(const TeamMemory& alone, unsigned* firsts)
-      : shared_(shared_memory<Shared>()), team_(alone, shared_.team), firsts_(firsts) {}
+  __device__ explicit GpuCrew(unsigned* firsts) : shared_(shared_memory<Shared>()), firsts_(firsts) {}
 
   __device__ static bool leads() { return threadIdx.x == 0; }
 
@@ -29,7 +28,7 @@ class GpuCrew {
   __device__ __forceinline__ uint64_t most(int count, Value value) {
     uint64_t best = 0;
     for (int64_t i = threadIdx.x; i < count; i += kTeamThreads) best = greater(best, uint64_t(value(int(i))));
-    return team_.reduce<1>(best, Max());
+    return team_.reduce(best, Max(), true);
   }
 
   // A block of nodes at a time. Earlier blocks are finished, and within one each round doubles every run.

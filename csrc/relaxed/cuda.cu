@@ -1,9 +1,10 @@
 // token_stats links the families, and then gives each node's row a team. verify_relaxed chooses each request's path in
 // one block, and then gives its last row a team.
-#include "common/team_launch.cuh"
+#include "common/workspace.cuh"
 #include "relaxed/crew.cuh"
 #include "relaxed/last_token.h"
 #include "relaxed/stats.cuh"
+#include "sampling/launch.cuh"
 #include "verify/rows.cuh"
 
 namespace specops {
@@ -18,10 +19,10 @@ __global__ void __launch_bounds__(kTeamThreads)
 }
 
 __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
-    token_stats_kernel(const __grid_constant__ TeamMemory memory, const __grid_constant__ TokenStats args,
+    token_stats_kernel(const __grid_constant__ Slicing slicing, const __grid_constant__ TokenStats args,
                        const __grid_constant__ Families families) {
-  GpuStats rows(args, families, memory);
-  score_family(args, families, rows, rows.team_index());
+  GpuStats rows(args, families, slicing);
+  score_family(args, families, rows, Team::index());
 }
 
 struct Workspace {
@@ -35,10 +36,9 @@ struct Workspace {
   __device__ unsigned* kept_by(int request) const { return words ? kept + int64_t(request) * words : nullptr; }
 };
 
-__global__ void __launch_bounds__(kTeamThreads)
-    relaxed_path_kernel(const __grid_constant__ TeamMemory alone, const __grid_constant__ VerifyRelaxed args,
-                        const __grid_constant__ Workspace workspace) {
-  GpuCrew crew(alone, workspace.firsts);
+__global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
+    relaxed_path_kernel(const __grid_constant__ VerifyRelaxed args, const __grid_constant__ Workspace workspace) {
+  GpuCrew crew(workspace.firsts);
   const RelaxedTree tree(args, blockIdx.x);
   const Ending ending = emit_path(tree, crew, workspace.descents);
   if (crew.leads()) workspace.endings[blockIdx.x] = ending;
@@ -49,67 +49,60 @@ __global__ void __launch_bounds__(kTeamThreads)
                     [&](int token) { atomicAnd(kept + token / 32, ~(1u << token % 32)); });
 }
 
-template <bool kExtras>
-class GpuLastToken : public GpuRows<kExtras> {
+class GpuLastToken : public GpuRows<Extra::none> {
  public:
-  __device__ GpuLastToken(const Verify& args, const TeamMemory& memory, const Workspace& workspace)
-      : GpuRows<kExtras>(args, memory, workspace.no_trails), workspace_(workspace) {}
+  __device__ GpuLastToken(const Verify& args, const Slicing& slicing, const Workspace& workspace)
+      : GpuRows(args, slicing, workspace.no_trails), workspace_(workspace) {}
 
-  __device__ __forceinline__ Ranked peak_for_draw(bool, uint64_t) { return this->peak(); }
+  __device__ __forceinline__ Ranked peak_for_draw(bool, uint64_t) { return peak(); }
 
   __device__ __forceinline__ Ranked draw_rest(const RelaxedTree& tree, const Ending&, const Residual& left,
                                               uint64_t key) {
-    return this->draw_residual(left, key, {reinterpret_cast<int32_t*>(workspace_.kept_by(tree.request)), 1});
+    return draw_residual(left, key, {reinterpret_cast<int32_t*>(workspace_.kept_by(tree.request)), 1});
   }
 
  private:
   const Workspace& workspace_;
 };
 
-template <bool kExtras>
 __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
-    last_token_kernel(const __grid_constant__ TeamMemory memory, const __grid_constant__ VerifyRelaxed args,
+    last_token_kernel(const __grid_constant__ Slicing slicing, const __grid_constant__ VerifyRelaxed args,
                       const __grid_constant__ Workspace workspace) {
-  GpuLastToken<kExtras> rows(args.verify, memory, workspace);
-  const Ending ending = workspace.endings[rows.team_index()];
-  emit_last_token(RelaxedTree(args, rows.team_index()), rows, ending);
+  GpuLastToken rows(args.verify, slicing, workspace);
+  const Ending ending = workspace.endings[Team::index()];
+  emit_last_token(RelaxedTree(args, Team::index()), rows, ending);
 }
 
 }  // namespace
 
 void token_stats_cuda(const TokenStats& args, const Device& device, void* stream) {
-  constexpr size_t kSharedBytes = sizeof(GpuStats::Shared);
   const int64_t nodes = args.batch.rows;
   if (nodes == 0) return;
-  const Teams teams = teams_for(token_stats_kernel, kSharedBytes, nodes, args.sampler.columns);
-  const Tensor memory = workspace_of(teams.bytes() + 8 * nodes, teams.bytes() + 4 * nodes, device, stream);
-  unsigned* heads = reinterpret_cast<unsigned*>(memory.data() + teams.bytes());
+  const Tensor memory = workspace_of(8 * nodes, 4 * nodes, device, stream);
+  unsigned* heads = memory.data<unsigned>();
   const Families families{heads, heads + nodes};
   const Launch link{"token_stats' families", dim3(unsigned(ceil_div(nodes, kTeamThreads))), kTeamThreads, stream};
   link(link_families_kernel, args, families);
-  teams.launch("token_stats", token_stats_kernel, kSharedBytes, memory.data(), stream, args, families);
+  RowTeams(token_stats_kernel, sizeof(GpuStats::Shared), args.sampler, nodes)
+      .launch("token_stats", stream, args, families);
 }
 
 void verify_relaxed_cuda(const VerifyRelaxed& args, const Device& device, void* stream) {
-  constexpr size_t kSharedBytes = sizeof(TargetShared<DraftShared>);
   const Verify& verify = args.verify;
   const int64_t nodes = verify.batch.rows, requests = verify.batch.requests;
   if (requests == 0) return;
-  const auto kernel =
-      verify.drafts.are_logits || verify.drafts.tokens ? last_token_kernel<true> : last_token_kernel<false>;
-  const Teams teams = teams_for(kernel, kSharedBytes, requests, verify.sampler.columns);
-
   const int words = args.excluded.width ? int(ceil_div(verify.sampler.vocabulary, 32)) : 0;
   const int64_t bytes = nodes * (sizeof(Descent) + 4) + requests * (sizeof(Ending) + 4 * words);
-  const Tensor memory = workspace_of(teams.bytes() + bytes, teams.counter_bytes(), device, stream);
-  Descent* descents = reinterpret_cast<Descent*>(memory.data() + teams.bytes());
+  const Tensor memory = workspace_of(bytes, 0, device, stream);
+  Descent* descents = memory.data<Descent>();
   Ending* endings = reinterpret_cast<Ending*>(descents + nodes);
   unsigned* firsts = reinterpret_cast<unsigned*>(endings + requests);
   const Workspace workspace{descents, endings, firsts, firsts + nodes, words, {}};
 
-  Teams{requests, 1}.launch("verify_relaxed's paths", relaxed_path_kernel, sizeof(GpuCrew::Shared), memory.data(),
-                            stream, args, workspace);
-  teams.launch("verify_relaxed", kernel, kSharedBytes, memory.data(), stream, args, workspace);
+  const Launch paths{"verify_relaxed's paths", dim3(unsigned(requests)), kTeamThreads, stream, sizeof(GpuCrew::Shared)};
+  paths(relaxed_path_kernel, args, workspace);
+  const RowTeams teams(last_token_kernel, sizeof(GpuLastToken::Shared), verify.sampler, requests);
+  teams.launch("verify_relaxed", stream, args, workspace);
 }
 
 }  // namespace specops

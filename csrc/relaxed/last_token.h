@@ -18,7 +18,7 @@ SPECOPS_RULE Residual open_residual(const RelaxedTree& tree, Rows& rows, const L
   Residual left{law, {}, 0, 0, 0};
   rows.open_draft(tree.slot, row);
   if (row < 0) return left;
-  if (Rows::kHasExtras && drafts.are_logits) {
+  if (drafts.are_logits) {
     left.draft.floor = fmaxf(drafts.floor(tree.slot, row), -FLT_MAX);
     left.draft.scale = inverse_of(drafts.temperature.get(tree.slot, 1));
     left.draft.top = rows.draft_top(left.draft.floor);

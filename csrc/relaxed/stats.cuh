@@ -9,13 +9,12 @@ namespace specops {
 
 class GpuStats : public GpuTarget<Extra::none> {
  public:
-  __device__ GpuStats(const TokenStats& args, const Families& families, const TeamMemory& memory)
-      : GpuTarget(args.sampler, memory), args_(args), families_(families), team_size_(memory.size) {}
+  __device__ GpuStats(const TokenStats& args, const Families& families, const Slicing& slicing)
+      : GpuTarget(args.sampler, slicing), args_(args), families_(families) {}
 
   template <class Visit>
   __device__ __forceinline__ void for_each(int count, Visit visit) const {
-    for (int i = blockIdx.x % team_size_ * kTeamThreads + threadIdx.x; i < count; i += team_size_ * kTeamThreads)
-      visit(i);
+    for (int i = Team::rank() * kTeamThreads + threadIdx.x; i < count; i += Team::size() * kTeamThreads) visit(i);
   }
 
   __device__ __forceinline__ Spread<double> spread(const Law& law, int node) {
@@ -38,8 +37,9 @@ class GpuStats : public GpuTarget<Extra::none> {
     const Ranked top = reduce(own.total == own.total ? ranked(own.top, 0) : kSawNan, Max());
     if (top == kSawNan) return {0, NAN, 0};
     own.raise_top(score_of(top), scale);
-    const double total = from_fixed(reduce(to_fixed(own.total), Sum()));
-    return {own.top, total, from_fixed(reduce(to_fixed(own.distances), Sum()))};
+    uint64_t sums[] = {to_fixed(own.total), to_fixed(own.distances)};
+    reduce(sums, Sum());
+    return {own.top, from_fixed(sums[0]), from_fixed(sums[1])};
   }
 
   __device__ __forceinline__ int outranking(int node, Ranked) {
@@ -61,18 +61,15 @@ class GpuStats : public GpuTarget<Extra::none> {
     for (int j = 0; j < kSiblings; ++j) {
       if (node >= 0 && args_.tokens) tokens[j] = own_token(args_, *this, node), node = families_.next(node), ++siblings;
     }
-    scan<4>([&](int first) { return fetch_logits(first); },
-            [&](int first, const RawGroup& raw) {
-              Values logits;
-              decode_logits(first, raw, logits);
-              use(logits);
+    scan([&](int first, const Values& logits) {
+      use(logits);
 #pragma unroll
-              for (int j = 0; j < kSiblings; ++j) {
-                if (j < siblings) counts[j] += count_in(logits, first, tokens[j]);
-              }
-            });
-    counts_[0] = siblings > 0 ? reduce(uint64_t(counts[1]) << 32 | counts[0], Sum()) : 0;
-    counts_[1] = siblings > 2 ? reduce(uint64_t(counts[3]) << 32 | counts[2], Sum()) : 0;
+      for (int j = 0; j < kSiblings; ++j) {
+        if (j < siblings) counts[j] += count_in(logits, first, tokens[j]);
+      }
+    });
+    counts_[0] = uint64_t(counts[1]) << 32 | counts[0], counts_[1] = uint64_t(counts[3]) << 32 | counts[2];
+    if (siblings > 0) reduce(counts_, Sum());
     given_ = 0;
   }
 
@@ -92,8 +89,7 @@ class GpuStats : public GpuTarget<Extra::none> {
 
   const TokenStats& args_;
   const Families& families_;
-  const int team_size_;
-  uint64_t counts_[kSiblings / 2] = {};  // two to a word, so that one meeting sums both
+  uint64_t counts_[kSiblings / 2] = {};  // two to a word, so that one reduction sums them all
   int given_ = 0;
 };
 

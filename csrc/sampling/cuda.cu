@@ -1,47 +1,35 @@
 // A team for each row, in one launch.
-#include "common/team_launch.cuh"
 #include "sampling/children.h"
+#include "sampling/launch.cuh"
 #include "sampling/logprobs.h"
 #include "sampling/target.cuh"
 
 namespace specops {
 namespace {
 
-template <Extra kExtra>
 __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
-    draw_children_kernel(const __grid_constant__ TeamMemory memory, const __grid_constant__ DrawChildren args) {
-  GpuTarget<kExtra> rows(args.sampler, memory);
-  draw_row(args, rows, rows.team_index());
+    draw_children_kernel(const __grid_constant__ Slicing slicing, const __grid_constant__ DrawChildren args) {
+  GpuTarget<Extra::token_ids> rows(args.sampler, slicing);
+  draw_row(args, rows, Team::index());
 }
 
-template <Extra kExtra>
 __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
-    token_logprobs_kernel(const __grid_constant__ TeamMemory memory, const __grid_constant__ TokenLogprobs args) {
-  GpuTarget<kExtra> rows(args.sampler, memory);
-  score_token(args, rows, rows.team_index());
-}
-
-template <class Kernel, class Args>
-void launch_rows(const char* name, Kernel kernel, const Args& args, int64_t rows, const Device& device, void* stream) {
-  constexpr size_t kSharedBytes = sizeof(GpuTarget<Extra::none>::Shared);
-  if (rows == 0) return;
-  const Teams teams = teams_for(kernel, kSharedBytes, rows, args.sampler.columns);
-  const Tensor workspace = workspace_of(teams.bytes(), teams.counter_bytes(), device, stream);
-  teams.launch(name, kernel, kSharedBytes, workspace.data(), stream, args);
+    token_logprobs_kernel(const __grid_constant__ Slicing slicing, const __grid_constant__ TokenLogprobs args) {
+  GpuTarget<Extra::edits> rows(args.sampler, slicing);
+  score_token(args, rows, Team::index());
 }
 
 }  // namespace
 
-void draw_children_cuda(const DrawChildren& args, const Device& device, void* stream) {
-  const auto kernel =
-      args.sampler.token_ids ? draw_children_kernel<Extra::token_ids> : draw_children_kernel<Extra::none>;
-  launch_rows("draw_children", kernel, args, args.rows, device, stream);
+void draw_children_cuda(const DrawChildren& args, const Device&, void* stream) {
+  if (args.rows == 0) return;
+  RowTeams(draw_children_kernel, sizeof(TargetShared<>), args.sampler, args.rows).launch("draw_children", stream, args);
 }
 
-void token_logprobs_cuda(const TokenLogprobs& args, const Device& device, void* stream) {
-  const auto kernel =
-      args.sampler.has_edits() ? token_logprobs_kernel<Extra::edits> : token_logprobs_kernel<Extra::none>;
-  launch_rows("token_logprobs", kernel, args, args.paths.batch.requests * args.paths.max_len, device, stream);
+void token_logprobs_cuda(const TokenLogprobs& args, const Device&, void* stream) {
+  const int64_t rows = args.paths.batch.requests * args.paths.max_len;
+  if (rows == 0) return;
+  RowTeams(token_logprobs_kernel, sizeof(TargetShared<>), args.sampler, rows).launch("token_logprobs", stream, args);
 }
 
 }  // namespace specops

@@ -1,13 +1,14 @@
-// Bias, penalties and minimum length on a GPU. No edited row is stored: each pass finds the few tokens that have an
-// edit, and works them out again. It all lives in shared memory, to leave the passes their registers.
+// Bias, penalties and minimum length on a GPU. As a row is read, a hash table finds the few tokens that have an edit.
+// It all lives in shared memory, to leave the passes their registers.
 #pragma once
 
+#include "common/prefetch.cuh"
 #include "sampling/sampler.h"
 #include "sampling/token_index.cuh"
 
 namespace specops {
 
-class GpuEdits {
+class alignas(16) GpuEdits {
  public:
   // By the whole block. Says whether the row has any edit.
   __device__ __forceinline__ bool open(const Sampler& sampler, const Place& place) {
@@ -31,8 +32,15 @@ class GpuEdits {
     return true;
   }
 
-  // A bit for each token of the group that has an edit. Called, not inlined, as every pass needs it.
-  __device__ __noinline__ unsigned marked(const Sampler& sampler, int first) const {
+  // What `marked` will read.
+  __device__ __forceinline__ void prefetch_history(const Sampler& sampler, int first) const {
+    if (!penalties_.any()) return;
+    prefetch(sampler.output_counts, slot_, first);
+    prefetch(sampler.prompt_mask, slot_, first / 32);
+  }
+
+  // A bit for each token of the group that has an edit.
+  __device__ __forceinline__ unsigned marked(const Sampler& sampler, int first) const {
     const int size = lesser(kGroup, sampler.vocabulary - first);
     unsigned bits = 0;
     if (penalties_.any() && sampler.output_counts) bits = counted(sampler.output_counts, first, size);
@@ -44,7 +52,7 @@ class GpuEdits {
     return bits & ((1u << size) - 1);
   }
 
-  __device__ __noinline__ float apply(const Sampler& sampler, int token, float logit) const {
+  __device__ __forceinline__ float apply(const Sampler& sampler, int token, float logit) const {
     int count = sampler.output_count(slot_, token);
     double bias = 0;
     index_.for_each_near(token, [&](int entry) {

@@ -17,6 +17,15 @@ SPECOPS_INLINE float score_of(Ranked best) { return best ? from_order_key(uint32
 
 SPECOPS_INLINE float inverse_of(float temperature) { return fminf(fmaxf(1 / temperature, FLT_MIN), 1e37f); }
 
+// A GPU takes 2 to the power of a rounded product, as the CPU's vectors do: a third of expf's instructions.
+SPECOPS_INLINE float weight_of_log(float log_weight) {
+#ifdef __CUDA_ARCH__
+  return __expf(log_weight);
+#else
+  return expf(log_weight);
+#endif
+}
+
 // The law after one row. Every filter keeps the likeliest tokens, so together they are one floor.
 struct Law {
   float top;    // the largest allowed logit
@@ -26,7 +35,7 @@ struct Law {
 
   // Written so that logits of +inf get 0, not NaN.
   SPECOPS_INLINE float log_weight(float logit) const { return logit < top ? (logit - top) * scale : 0.0f; }
-  SPECOPS_INLINE float weight(float logit) const { return logit >= floor ? expf(log_weight(logit)) : 0.0f; }
+  SPECOPS_INLINE float weight(float logit) const { return logit >= floor ? weight_of_log(log_weight(logit)) : 0.0f; }
 
   SPECOPS_INLINE float perturbed(float logit, int token, uint64_t key) const {
     return log_weight(logit) + gumbel(token_bits(key, uint32_t(token)));

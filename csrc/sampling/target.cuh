@@ -1,25 +1,25 @@
-// The passes that filters.h lists, on a GPU. A team of blocks shares each row, a thread taking eight columns at a time.
+// The passes that filters.h lists, on a GPU. A team of blocks shares each row. Once top-k has cut it, every block gets
+// a list of what is left, and later passes read only that and stay in the block.
 // Masses are summed in fixed point, so a request's tokens do not depend on the team's size, hence on its neighbours.
 #pragma once
 
-#include "sampling/edits.cuh"
+#include "sampling/histogram.cuh"
 #include "sampling/law.h"
+#include "sampling/slice.cuh"
 
 namespace specops {
 
-// What a kernel can do to a row besides `allowed`. Each costs registers, so a kernel has only what its call needs.
-enum class Extra { none, edits, token_ids };
+constexpr int kMaxListed = 2048;
 
-constexpr int kBins = kMaxColumns;
-
-// `Later` is what an op keeps once a row's floors are found.
-template <class Later>
+// `Later` is what an op keeps once it has dropped the list.
+template <class Later = char>
 struct TargetShared {
-  TeamShared team;
-  GpuEdits edits;
+  TeamShared team;  // first, as Team expects
+  Histogram histogram;
+  unsigned gathered;
+  Ranked best[kMaxRanked];
   union {
-    uint64_t bins[kBins][kTeamThreads + 1];  // a private histogram a thread: no atomics, and no bank conflicts
-    Ranked best[kMaxRanked];
+    Ranked list[kMaxListed];
     Later later;
   };
 };
@@ -28,50 +28,58 @@ template <Extra kExtra, class Later = char>
 class GpuTarget {
  public:
   using Shared = TargetShared<Later>;
-  static_assert(sizeof(Shared) <= 48 << 10, "the limit without opting in to more");
 
-  __device__ GpuTarget(const Sampler& sampler, const TeamMemory& memory)
-      : sampler_(sampler), shared_(shared_memory<Shared>()), team_(memory, shared_.team) {}
+  __device__ __forceinline__ GpuTarget(const Sampler& sampler, const Slicing& slicing)
+      : sampler_(sampler), shared_(shared_memory<Shared>()), slice_(sampler, slicing) {
+    shared_.histogram.clear();
+  }
 
-  __device__ int64_t team_index() const { return team_.index(); }
-  __device__ bool writes() const { return team_.rank() == 0 && threadIdx.x == 0; }
+  __device__ bool writes() const { return Team::rank() == 0 && threadIdx.x == 0; }
   __device__ Ranked best(int index) const { return shared_.best[index]; }
+  __device__ __forceinline__ int token(int column) const { return slice_.token(column); }
+  __device__ __forceinline__ float logit(int column) const { return slice_.logit(column); }
   __device__ void narrow(const Law&) {}
 
   __device__ __forceinline__ void open(const Place& place) {
-    row_ = int(place.row);
-    if constexpr (kExtra == Extra::edits) is_edited_ = shared_.edits.open(sampler_, place);
-  }
-
-  // -1 for a column that has none.
-  __device__ __forceinline__ int token(int column) const {
-    if constexpr (kExtra != Extra::token_ids) return column;
-    const int64_t token = column < sampler_.columns ? sampler_.token_ids(column) : -1;
-    return sampler_.is_token(token) ? int(token) : -1;
-  }
-
-  __device__ __forceinline__ float logit(int column) const {
-    if (!is_allowed(column)) return -INFINITY;
-    const float logit = load_float(sampler_.logits(row_), sampler_.logits.type, column);
-    return kExtra == Extra::edits && is_edited_ ? shared_.edits.apply(sampler_, column, logit) : logit;
+    drop_list();
+    slice_.open(place);
   }
 
   __device__ __forceinline__ Ranked peak() {
     float top = -INFINITY;
     int best = -1;
     bool nan = false;
-    scan_logits([&](int first, const Values& logits) {
+    scan([&](int first, const Values& logits) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) {
         nan |= logits[i] != logits[i];
         if (logits[i] > top) top = logits[i], best = first + i;
       }
     });
+    own_top_ = top;
     return reduce(nan ? kSawNan : best < 0 ? 0 : ranked(top, best), Max());
   }
 
-  __device__ __forceinline__ float kth_largest(const Law& law, int k) { return select(law, k, 0); }
-  __device__ __forceinline__ float nucleus_floor(const Law& law, float top_p) { return select(law, 0, top_p); }
+  // The k-th largest of the tops of 256 parts of the row is a little under the row's own, and costs no pass. So one
+  // pass lists a few more than k logits, and the selection runs on those. A larger k has to select on the row first.
+  // Either way the row ends as a list exactly if its survivors fit one, whatever the team's size.
+  __device__ __forceinline__ float kth_largest(const Law& law, int k) {
+    constexpr int kMostByTops = kTeamThreads * 7 / 8;
+    bool on_tops = k <= kMostByTops;
+    if (on_tops) shared_.list[threadIdx.x] = team_.max_by_part(ranked(own_top_, 0)), listed_ = kTeamThreads;
+#pragma unroll 1
+    for (;; on_tops = false) {
+      const int enough = on_tops ? k + (kTeamThreads - k) / 4 : is_list() ? 0 : kMaxListed;
+      const Edge edge = select<false>(law, [&](uint64_t) { return uint64_t(k); }, enough);
+      if (!on_tops && (is_list() || edge.reached > kMaxListed)) return edge.logit;
+      gather(edge.logit);
+    }
+  }
+
+  __device__ __forceinline__ float nucleus_floor(const Law& law, float top_p) {
+    const auto wanted = [&](uint64_t total) { return greater<uint64_t>(1, uint64_t(ceil(top_p * double(total)))); };
+    return select<true>(law, wanted, 0).logit;
+  }
 
   __device__ __forceinline__ bool is_in_nucleus(const Law& law, float logit, float top_p) {
     return mass(law, logit).is_within(top_p);
@@ -79,7 +87,7 @@ class GpuTarget {
 
   __device__ __forceinline__ Mass mass(const Law& law, float pivot) {
     uint64_t total = 0, above = 0;
-    scan_logits([&](int, const Values& logits) {
+    scan([&](int, const Values& logits) {
       float group_total = 0, group_above = 0;
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) {
@@ -89,11 +97,9 @@ class GpuTarget {
       }
       total += to_fixed(group_total), above += to_fixed(group_above);
     });
-    // Even threads carry the total and odd ones the rest, so that one meeting sums both.
-    const bool odd = threadIdx.x % 2;
-    const uint64_t pair = (odd ? above : total) + __shfl_xor_sync(kAllLanes, odd ? total : above, 1);
-    const uint64_t sum = team_.reduce<2>(pair, Sum());
-    return {from_fixed(__shfl_sync(kAllLanes, sum, 0)), from_fixed(__shfl_sync(kAllLanes, sum, 1))};
+    uint64_t sums[] = {total, above};
+    reduce(sums, Sum());
+    return {from_fixed(sums[0]), from_fixed(sums[1])};
   }
 
   __device__ __forceinline__ Ranked draw(const Law& law, uint64_t key) {
@@ -125,7 +131,7 @@ class GpuTarget {
 
   __device__ __forceinline__ int count_above(Ranked own) {
     unsigned count = 0;
-    scan_logits([&](int first, const Values& logits) {
+    scan([&](int first, const Values& logits) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) count += ranked(logits[i], first + i) > own;
     });
@@ -137,75 +143,50 @@ class GpuTarget {
   __device__ static uint64_t to_fixed(float weight) { return uint64_t(weight * 0x1p38f + 0.5f); }
   __device__ static double from_fixed(uint64_t sum) { return double(sum) * 0x1p-38; }
 
-  template <class Join>
-  __device__ __forceinline__ uint64_t reduce(uint64_t value, Join join) {
-    return team_.reduce<1>(value, join);
+  template <class Value, class Join>
+  __device__ __forceinline__ auto reduce(Value&& value, Join join) {
+    return team_.reduce(value, join, is_list());
   }
 
-  // Runs `fetch(first column)` for kDepth of this thread's groups before it gives any of them to `use`.
-  template <int kDepth, class Fetch, class Use>
-  __device__ __forceinline__ void scan(Fetch fetch, Use use) const {
-    constexpr int kStep = kTeamThreads * kGroup;
-    const int share = (sampler_.columns + team_.size() * kGroup - 1) / (team_.size() * kGroup) * kGroup;
-    const int end = lesser(sampler_.columns, (team_.rank() + 1) * share);
+  // Calls `use(first column, logits)` for each of this thread's groups. A list's entry is a group with one logit.
+  template <class Use>
+  __device__ __forceinline__ void scan(Use use) const {
+    const int step = is_list() ? kTeamThreads : slice_.step(), end = is_list() ? listed_ : sampler_.columns;
 #pragma unroll 1
-    for (int first = team_.rank() * share + threadIdx.x * kGroup; first < end; first += kDepth * kStep) {
-      decltype(fetch(0)) fetched[kDepth] = {};
+    for (int at = is_list() ? int(threadIdx.x) : slice_.start(), round = 0; at < end; at += step, ++round) {
+      Values logits;
+      int first = at;
+      if (is_list()) {
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) {
-        if (first + i * kStep < end) fetched[i] = fetch(first + i * kStep);
+        for (int i = 1; i < kGroup; ++i) logits[i] = -INFINITY;
+        logits[0] = score_of(shared_.list[at]), first = column_of(shared_.list[at]);
+      } else {
+        slice_.read(round, first, logits);
       }
-#pragma unroll
-      for (int i = 0; i < kDepth; ++i) {
-        if (first + i * kStep < end) use(first + i * kStep, fetched[i]);
-      }
+      use(first, logits);
     }
   }
 
-  __device__ __forceinline__ RawGroup fetch_logits(int first) const {
-    return load_group(sampler_.logits(row_), sampler_.logits.type, sampler_.columns, first, -INFINITY);
-  }
-
-  // Forbidden tokens become -inf, but a NaN stays: it marks the whole row.
-  __device__ __forceinline__ void decode_logits(int first, const RawGroup& raw, Values& logits) const {
-    raw.decode(sampler_.logits.type, logits);
-    if (kExtra == Extra::token_ids || sampler_.allowed) {
-      const uint32_t bits = kExtra == Extra::token_ids ? 0 : bits_at(sampler_.allowed, row_).from(first);
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        const bool allowed = kExtra == Extra::token_ids ? is_allowed(first + i) : bits >> i & 1;
-        if (!allowed && logits[i] == logits[i]) logits[i] = -INFINITY;
-      }
-    }
-    if (kExtra == Extra::edits && is_edited_) {
-      for_each_bit(shared_.edits.marked(sampler_, first),
-                   [&](int i) { put(logits, i, shared_.edits.apply(sampler_, first + i, pick(logits, i))); });
-    }
-  }
+  // Passes read the whole row again.
+  __device__ void drop_list() { listed_ = -1; }
 
   const Sampler& sampler_;
   Shared& shared_;
+  RowSlice<kExtra> slice_;
 
  private:
-  __device__ __forceinline__ bool is_allowed(int column) const {
-    return token(column) >= 0 && bits_at(sampler_.allowed, row_).has(token(column));
-  }
+  struct Edge {
+    float logit;
+    uint64_t reached;  // by the logits from that one up
+  };
 
-  template <class Use>
-  __device__ __forceinline__ void scan_logits(Use use) const {
-    scan<kExtra == Extra::none ? 4 : 2>([&](int first) { return fetch_logits(first); },
-                                        [&](int first, const RawGroup& raw) {
-                                          Values logits;
-                                          decode_logits(first, raw, logits);
-                                          use(first, logits);
-                                        });
-  }
+  __device__ bool is_list() const { return listed_ >= 0; }
 
   // Gives `use` every score that may pass `to_beat`: the log-weight plus noise, or else the logit.
   template <class Use>
   __device__ __forceinline__ void scan_scores(const Law& law, bool noisy, uint64_t key, const Ranked& to_beat,
                                               Use use) const {
-    scan_logits([&](int first, const Values& logits) {
+    scan([&](int first, const Values& logits) {
       const float least = score_of(to_beat);
       unsigned hopeful = 0;
 #pragma unroll
@@ -221,52 +202,81 @@ class GpuTarget {
     });
   }
 
-  // The logit at which, going down from the top, the count reaches k, or (k = 0) the mass reaches top_p of the whole.
-  // A radix selection, four bits a pass, over only the bits that the logits have.
-  __device__ __forceinline__ float select(const Law& law, int k, float top_p) {
-    const Dtype type = is_edited_ ? Dtype::float32 : sampler_.logits.type;
-    const int last_shift = type == Dtype::bfloat16 ? 16 : type == Dtype::float16 ? 12 : 0;
-    uint64_t wanted = k;
-    uint32_t edge = 0;
-#pragma unroll 1
-    for (int shift = 28; shift >= last_shift; shift -= 4) {
+  // Makes the row a list of its logits from `least` up, if they fit.
+  __device__ __forceinline__ void gather(float least) {
+    drop_list();
+    if (threadIdx.x == 0) shared_.gathered = 0;
+    __syncthreads();
+    if (own_top_ >= least) {
+      scan([&](int first, const Values& logits) {
+        unsigned kept = 0;
 #pragma unroll
-      for (int bin = 0; bin < kBins; ++bin) shared_.bins[bin][threadIdx.x] = 0;
-      scan_logits([&](int, const Values& logits) {
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) {
-          const uint32_t bin = (order_key(logits[i]) ^ edge) >> shift;
-          if (bin < kBins && logits[i] >= law.floor) {
-            shared_.bins[bin][threadIdx.x] += k ? 1 : to_fixed(law.weight(logits[i]));
-          }
-        }
+        for (int i = 0; i < kGroup; ++i) kept |= unsigned(logits[i] >= least) << i;
+        unsigned at = kept ? atomicAdd(&shared_.gathered, unsigned(__popc(kept))) : 0;
+        for_each_bit(kept, [&](int i) {
+          if (at < kMaxListed) shared_.list[at++] = ranked(pick(logits, i), first + i);
+        });
       });
-      __syncthreads();
-      uint64_t in_bin = 0;
-#pragma unroll
-      for (int i = 0; i < kBins; ++i) in_bin += shared_.bins[threadIdx.x % kBins][threadIdx.x / kBins * kBins + i];
-      in_bin = team_.reduce<kBins>(in_bin, Sum());
-
-      // Each half-warp now holds the histogram. Sum it from the top bin down.
-      uint64_t from_top = in_bin;
-#pragma unroll
-      for (int distance = 1; distance < kBins; distance *= 2) {
-        const uint64_t higher = __shfl_down_sync(kAllLanes, from_top, distance);
-        if (threadIdx.x % kBins + distance < kBins) from_top += higher;
-      }
-      const uint64_t total = __shfl_sync(kAllLanes, from_top, 0);
-      if (!k && shift == 28) wanted = greater<uint64_t>(1, uint64_t(ceil(double(top_p) * double(total))));
-      if (total < wanted) return law.floor;
-      const int chosen = 31 - __clz(__ballot_sync(kAllLanes, from_top >= wanted) & 0xffff);
-      wanted -= __shfl_sync(kAllLanes, from_top - in_bin, chosen);
-      edge |= uint32_t(chosen) << shift;
     }
-    return from_order_key(edge);
+    __syncthreads();
+    const int total = team_.join_lists(shared_.list, shared_.gathered, kMaxListed);
+    if (total <= kMaxListed) listed_ = total;
+  }
+
+  // The logit at which, going down from the top, the count or the mass reaches `wanted(its total)`. It may stop early,
+  // at a lower bound that no more than `enough` reach.
+  //
+  // A radix selection, eight bits a round, over only the bits that the logits have. The first round's bins start at the
+  // top and its last takes all the rest, so a bfloat16 edge over a quarter of the top needs no second round.
+  template <bool kByMass, class Wanted>
+  __device__ __forceinline__ Edge select(const Law& law, Wanted wanted, uint64_t enough) {
+    const Dtype type = slice_.precision();
+    const int dropped = type == Dtype::bfloat16 ? 16 : type == Dtype::float16 ? 13 : 0;
+    // The edge's key is from `high - span` to `high`.
+    uint32_t high = order_key(law.top) >> dropped, span = high - ((order_key(law.floor) - 1) >> dropped) - 1;
+    uint64_t target = 0, above = 0;
+    // A large k lies further down.
+#pragma unroll 1
+    for (int shift = (kByMass || is_list() ? 16 : 20) - dropped;; shift = greater(0, 24 - __clz(span))) {
+      uint64_t in_bin = sum_bins<kByMass>(law, span, shift, [&](float x) { return high - (order_key(x) >> dropped); });
+      if (!is_list()) in_bin = team_.sum_by_thread(in_bin);
+      const auto [before, through, bin] = shared_.histogram.find(in_bin, [&](uint64_t total) {
+        if (!target) target = wanted(total);
+        return target - above;
+      });
+      const uint64_t reached = above + through;
+      if (reached < target) return {law.floor, reached};
+      high -= bin << shift, span -= bin << shift, above += before;
+      if (bin < Histogram::kLastBin) span = lesser(span, (1u << shift) - 1);
+      if (span == 0 || reached <= enough) return {from_order_key((high - span) << dropped), reached};
+    }
+  }
+
+  // Thread t gets the block's sum over the logits whose depth is at most `span`, and is t after the shift.
+  template <bool kByMass, class Depth>
+  __device__ __forceinline__ uint64_t sum_bins(const Law& law, uint32_t span, int shift, Depth depth_of) {
+    uint64_t last = 0;  // most of a row can fall in the last bin, where atomics would queue
+    scan([&](int, const Values& logits) {
+      unsigned bins[kGroup];
+      uint64_t amounts[kGroup];
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+        const uint32_t depth = depth_of(logits[i]);
+        bins[i] = depth >> shift;
+        amounts[i] = depth > span ? 0 : kByMass ? to_fixed(law.weight(logits[i])) : 1;
+        if (bins[i] >= Histogram::kLastBin) last += amounts[i], amounts[i] = 0;
+        if (!kByMass && amounts[i]) shared_.histogram.count(bins[i]);
+      }
+      if (kByMass) shared_.histogram.add(bins, amounts);
+    });
+    last = Sum::over_warp(last);
+    if (threadIdx.x % kWarp == 0) shared_.histogram.add({Histogram::kLastBin}, {last});
+    return shared_.histogram.take();
   }
 
   Team team_;
-  int row_ = 0;
-  bool is_edited_ = false;
+  int listed_ = -1;
+  float own_top_ = 0;  // of this thread's part of the row, from `peak`
 };
 
 }  // namespace specops

@@ -8,8 +8,6 @@ namespace specops::SPECOPS_ISA {
 
 class CpuRows : public CpuTarget {
  public:
-  static constexpr bool kHasExtras = true;
-
   CpuRows(const Verify& args, bool threaded, TokenMap draft_tokens)
       : CpuTarget(args.sampler, threaded, {}, args.drawn == Drawn::fixed),
         vocabulary_(args.sampler.vocabulary),

@@ -1,11 +1,14 @@
 // Few rows: a team for every node at once, then a walk over their decisions. Many rows: a team for every request,
-// reading only the rows that it walks. Either way teams grow until the chip is full.
-#include "common/team_launch.cuh"
+// reading only the rows that it walks.
+#include "common/workspace.cuh"
+#include "sampling/launch.cuh"
 #include "verify/rows.cuh"
 #include "verify/walk.h"
 
 namespace specops {
 namespace {
+
+using Rows = GpuRows<Extra::edits>;
 
 struct Workspace {
   Decision* decisions;  // [T], if every node is decided at once
@@ -13,20 +16,33 @@ struct Workspace {
   Trails trails;
 };
 
+// The walk reads these one after another, between its passes.
+__device__ __forceinline__ void prefetch_controls(const Verify& args, int64_t request) {
+  const Sampler& sampler = args.sampler;
+  const int slot = sampler.slot(request);
+  if (slot < 0 || slot >= sampler.slot_count) return;
+  prefetch(sampler.temperature, slot), prefetch(sampler.top_p, slot), prefetch(sampler.min_p, slot);
+  prefetch(sampler.top_k, slot), prefetch(sampler.seeds, slot), prefetch(sampler.stop_tokens, slot);
+  prefetch(args.positions, request), prefetch(args.max_tokens, request);
+  const Span span = args.batch.span(request);
+  if (threadIdx.x < span.count) prefetch(args.tokens, span.begin + threadIdx.x);
+}
+
 // One kernel serves both launches, so that the passes are compiled once.
-template <bool kExtras, bool kTraversal>
+template <bool kTraversal>
 __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
-    verify_kernel(const __grid_constant__ TeamMemory memory, const __grid_constant__ Verify args,
+    verify_kernel(const __grid_constant__ Slicing slicing, const __grid_constant__ Verify args,
                   const __grid_constant__ Workspace workspace, bool decides_rows) {
-  GpuRows<kExtras> rows(args, memory, workspace.trails);
-  const int64_t request = decides_rows ? args.batch.owner(rows.team_index()) : rows.team_index();
+  Rows rows(args, slicing, workspace.trails);
+  const int64_t request = decides_rows ? args.batch.owner(Team::index()) : Team::index();
   if (request == args.batch.requests) return;
-  Walk<GpuRows<kExtras>, kTraversal> walk(args, rows, request);
-  decides_rows ? walk.jump_to(rows.team_index()) : walk.start();
+  prefetch_controls(args, request);
+  Walk<Rows, kTraversal> walk(args, rows, request);
+  decides_rows ? walk.jump_to(Team::index()) : walk.start();
   while (walk.goes_on()) {
     const int64_t row = walk.row();
     // Bad cu_nodes can give a row to two requests; it was decided for one of them.
-    const bool is_decided = !decides_rows && workspace.decisions && args.batch.owner(row) == rows.team_index();
+    const bool is_decided = !decides_rows && workspace.decisions && args.batch.owner(row) == Team::index();
     const Decision decision = is_decided ? workspace.decisions[row] : walk.decide();
     const bool has_trial = kTraversal && decision.token == Decision::kPending;
     if (decides_rows) {
@@ -45,29 +61,23 @@ void verify_cuda(const Verify& args, const Device& device, void* stream) {
   const int64_t rows = args.batch.rows, requests = args.batch.requests;
   if (requests == 0) return;
   const bool traversal = args.rule == Rule::traversal;
-  const bool extras =
-      args.sampler.has_edits() || args.rule == Rule::kseq || args.drafts.are_logits || args.drafts.tokens;
-  const auto kernel = traversal ? verify_kernel<true, true>
-                      : extras  ? verify_kernel<true, false>
-                                : verify_kernel<false, false>;
-  constexpr size_t kSharedBytes = sizeof(TargetShared<DraftShared>);
-  const auto teams = [&](int64_t count) { return teams_for(kernel, kSharedBytes, count, args.sampler.columns); };
+  const auto kernel = traversal ? verify_kernel<true> : verify_kernel<false>;
+  const auto teams = [&](int64_t count) { return RowTeams(kernel, sizeof(Rows::Shared), args.sampler, count); };
+  RowTeams walkers = teams(requests);
 
-  // A walk over decisions reads no row, unless it is a traversal.
-  const bool all_rows = rows > requests && rows <= multiprocessors() && args.max_len > 1;
-  const Teams deciders = all_rows ? teams(rows) : Teams{0, 1};
-  const Teams walkers = all_rows && !traversal ? Teams{requests, 1} : teams(requests);
+  // Deciding every node pays only while the chip has room to give each the team that a walk would get.
+  const bool all_rows = rows > requests && args.max_len > 1 && walkers.has_room_for(rows);
+  if (all_rows && !traversal) walkers.shrink_to_blocks();  // that walk reads no row
   const int trail_length = traversal ? int(lesser<int64_t>(lesser(args.max_len, kMaxNodes), rows)) : 0;
-  const int64_t zeroed = deciders.bytes() + walkers.bytes(), trials = traversal ? deciders.count : 0;
-  const int64_t trail_trials = walkers.count * walkers.size * trail_length;
-  const Tensor memory = workspace_of(
-      zeroed + deciders.count * sizeof(Decision) + (trials + trail_trials) * sizeof(Trial), zeroed, device, stream);
+  const int64_t decided = all_rows ? rows : 0, trials = traversal ? decided : 0;
+  const int64_t bytes = decided * sizeof(Decision) + (trials + walkers.blocks() * trail_length) * sizeof(Trial);
+  const Tensor memory = bytes ? workspace_of(bytes, 0, device, stream) : Tensor();
 
-  Decision* decisions = reinterpret_cast<Decision*>(memory.data() + zeroed);
-  Trial* first_trial = reinterpret_cast<Trial*>(decisions + deciders.count);
+  Decision* decisions = memory.data<Decision>();
+  Trial* first_trial = reinterpret_cast<Trial*>(decisions + decided);
   const Workspace workspace{all_rows ? decisions : nullptr, first_trial, {first_trial + trials, trail_length}};
-  deciders.launch("verify's rows", kernel, kSharedBytes, memory.data(), stream, args, workspace, true);
-  walkers.launch("verify", kernel, kSharedBytes, memory.data() + deciders.bytes(), stream, args, workspace, false);
+  if (all_rows) teams(rows).launch("verify's rows", stream, args, workspace, true);
+  walkers.launch("verify", stream, args, workspace, false);
 }
 
 }  // namespace specops

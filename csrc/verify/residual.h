@@ -18,7 +18,7 @@ struct DraftLaw {
     if (!(stored >= floor && stored <= FLT_MAX)) return 0;
     if (scale == 0) return stored;
     const float log_weight = (stored - top) * scale;
-    return log_weight > kLeastLogWeight ? expf(log_weight) : 0;
+    return log_weight > kLeastLogWeight ? weight_of_log(log_weight) : 0;
   }
 };
 
@@ -46,8 +46,9 @@ struct Trial {
   double mass, draft_mass;  // of `left`, and of the draft's law
   double share;             // the chance that a traversal ends at or under this node; 1 under the other rules
   int node, child;          // the last child tested, or the node itself
-  bool stale;               // a rejection has yet to reach the masses and the share
-  bool bans_stops;
+  // Whole words, as a GPU would spend a register on each byte of padding.
+  int stale;  // a rejection has yet to reach the masses and the share
+  int bans_stops;
 };
 
 }  // namespace specops

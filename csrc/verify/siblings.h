@@ -30,13 +30,14 @@ class Siblings {
 
   // The node's row is open.
   SPECOPS_RULE void start(int node, const Law& law, bool bans_stops) {
+    const double mass = rows_.mass(law, INFINITY).total;
     const int64_t row = open_draft(node);
     DraftLaw draft{};
-    if (Rows::kHasExtras && row >= 0 && args_.drafts.are_logits) {
+    if (row >= 0 && args_.drafts.are_logits) {
       const float floor = fmaxf(args_.drafts.floor(tree_.slot, row), -FLT_MAX);
       draft = {rows_.draft_top(floor), inverse_of(args_.drafts.temperature.get(tree_.slot, 1)), floor};
     }
-    trial_ = {{law, draft, 0, 0, 0}, rows_.mass(law, INFINITY).total, 0, 1, node, node, false, bans_stops};
+    trial_ = {{law, draft, 0, 0, 0}, mass, 0, 1, node, node, false, bans_stops};
     if (row >= 0) trial_.draft_mass = rows_.draft_mass(trial_.left);
   }
 
@@ -131,7 +132,7 @@ class Siblings {
 
   // Moves on to the next child, and brings the masses up to date if they are needed. 0 when there is none to test.
   SPECOPS_RULE int next_child() {
-    const bool kseq = Rows::kHasExtras && args_.rule == Rule::kseq;
+    const bool kseq = args_.rule == Rule::kseq;
     const int child = kseq ? next_child_if_drawn(trial_.child, false) : tree_.next_child(trial_.node, trial_.child);
     const bool more = child < tree_.count;
     // A rejection only lowers the share, so a coin that is over it has failed already.

@@ -17,9 +17,8 @@ class Walk {
   SPECOPS_RULE Walk(const Verify& args, Rows& rows, int64_t request) : args_(args), rows_(rows), tree_(args, request) {}
 
   SPECOPS_RULE void start() {
-    if (!tree_.valid) return finish(0, kMalformed);
-    if (tree_.count == 0) return finish(0, kGoOn);
-    if (limit() <= 0) finish(0, kAtLimit);
+    const Status status = !tree_.valid ? kMalformed : tree_.count > 0 && limit() <= 0 ? kAtLimit : kGoOn;
+    if (status != kGoOn || tree_.count == 0) finish(0, status);
   }
 
   SPECOPS_RULE bool goes_on() const { return node_ >= 0; }
@@ -36,7 +35,7 @@ class Walk {
   SPECOPS_RULE Decision decide() {
     const Sampler& sampler = args_.sampler;
     trial_ = {};  // or a GPU would hold the last node's in registers all through the passes
-    Place place = tree_.place(node_, Rows::kHasExtras && sampler.bans_stops(tree_.request, depth_));
+    Place place = tree_.place(node_, sampler.bans_stops(tree_.request, depth_));
     const Ranked peak = open_usable(rows_, place);
     if (!peak) return {Decision::kUnusable, -1};
     int token = column_of(peak);
@@ -72,7 +71,7 @@ class Walk {
     if constexpr (kTraversal) {
       return {Decision::kPending, -1};
     } else {
-      if (Rows::kHasExtras && args_.rule == Rule::kseq) {
+      if (args_.rule == Rule::kseq) {
         const Decision decision = siblings.accept_by_kseq();
         if (decision.token != Decision::kPending) return decision;
       }

@@ -15,6 +15,7 @@ from specops.reference._shared import pack_bits
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 FLOAT8 = torch.float8_e4m3fn
 NAN, INF = math.nan, math.inf
+VOCABULARY = 128256  # Llama 3's
 
 
 def ints(values, dtype=torch.int32):
@@ -119,7 +120,7 @@ def random_paged_batch(rng, most_nodes, most_prefix):
     return paged_batch(counts, prefixes, rng.choice([1, 3, 16, 64]), rng, padding=rng.choice([0, 3]))
 
 
-def examples(dtype=torch.float32):
+def examples(dtype=torch.float32, vocabulary=40):
     """One valid call of each op, by keyword, with its optional arguments given."""
     from python_tests.ops import recurrent_cases  # which imports this module
 
@@ -133,13 +134,17 @@ def examples(dtype=torch.float32):
     def activations(*shape):
         return torch.randn(shape).to(dtype)
 
+    def logits():
+        return activations(5, vocabulary)
+
+    ids = torch.arange(vocabulary)
     paths = dict(cu_nodes=tree["cu_nodes"], path=ints([[0, 2], [0, -1]]), lengths=ints([2, 1]))
     filters = dict(temperature=floats([1, 0.5]), top_k=ints([0, 9]), top_p=floats([0.9, 1]), min_p=floats([0, 0.01]))
-    seeds, allowed = ints([1, 2], torch.int64), torch.full((5, 2), -1).int()
+    seeds, allowed = ints([1, 2], torch.int64), torch.full((5, -(-vocabulary // 32)), -1).int()
     edits = dict(
         stop_tokens=ints([[7], [-1]]), slots=ints([1, 0]), filter_order="vllm", min_tokens=ints([1, 0]),
         repetition_penalty=floats([1.2, 1]), presence_penalty=floats([0, 0.3]), frequency_penalty=floats([0.1, 0.2]),
-        output_counts=torch.randint(2, (2, 40)).int(), prompt_mask=ints([[5, 0], [9, 1]]),
+        output_counts=torch.randint(2, (2, vocabulary)).int(), prompt_mask=allowed[:2] * ints([[-5], [-9]]),
         bias_tokens=ints([[3], [-1]]), bias_values=floats([[2], [0]]),
     )  # fmt: skip
     scales = dict(k_scale=floats([0.5, 2]), v_scale=floats([1.5]))
@@ -172,30 +177,30 @@ def examples(dtype=torch.float32):
         "merge_attention": dict(outs=[activations(5, 4, 16) for _ in "ab"], lses=[torch.randn(5, 4) for _ in "ab"]),
         "kv_compact": dict(caches=list(caches().values()), **paged, path=ints([[0, 2], [0, 1]]), lengths=ints([2, 2])),
         "verify": dict(
-            logits=activations(5, 40), tokens=ints([0, 1, 2, 3, 4]), **tree, max_len=3,
+            logits=logits(), tokens=ints([0, 1, 2, 3, 4]), **tree, max_len=3,
             **filters, **edits, seeds=seeds, positions=ints([5, 2]), allowed=allowed, max_tokens=ints([9, 9]),
             drawn="without_replacement", rule="traversal", draft_rows=ints([0, 1, 2, 3, 4]),
-            draft_logits=torch.randn(5, 30), draft_columns=torch.arange(40) - 5, draft_temperature=floats([1, 2]),
+            draft_logits=torch.randn(5, 30), draft_columns=ids - 5, draft_temperature=floats([1, 2]),
             draft_floors=-torch.rand(5), draft_allowed=allowed,
         ),
         "draw_children": dict(
-            logits=activations(5, 40), k=3, drawn="with_replacement", **filters, seeds=seeds, positions=ints([5] * 5),
-            nodes=ints([0, 1, 2, 0, 1]), depths=ints([0, 1, 1, 0, 1]), allowed=allowed, token_ids=torch.arange(40) + 5,
+            logits=logits(), k=3, drawn="with_replacement", **filters, seeds=seeds, positions=ints([5] * 5),
+            nodes=ints([0, 1, 2, 0, 1]), depths=ints([0, 1, 1, 0, 1]), allowed=allowed, token_ids=ids + 5,
             slots=ints([1, 1, 1, 0, 0]), filter_order="sglang",
         ),
         "token_logprobs": dict(
-            logits=activations(5, 40), tokens=ints([[3, 9], [1, -1]]), **paths, n=2, **filters, **edits, allowed=allowed
+            logits=logits(), tokens=ints([[3, 9], [1, -1]]), **paths, n=2, **filters, **edits, allowed=allowed
         ),
         "token_stats": dict(
-            logits=activations(5, 40), tokens=ints([0, 1, 2, 3, 4]), **tree, neighbours=torch.arange(15).view(5, 3),
+            logits=logits(), tokens=ints([0, 1, 2, 3, 4]), **tree, neighbours=torch.arange(15).view(5, 3),
             rows=ints([4, 1, -1, 0, 2]), **filters, allowed=allowed, slots=ints([1, 0]), filter_order="vllm",
         ),
         "verify_relaxed": dict(
-            logits=activations(5, 40), tokens=ints([0, 1, 2, 3, 4]), **tree, max_len=3, rule="first",
+            logits=logits(), tokens=ints([0, 1, 2, 3, 4]), **tree, max_len=3, rule="first",
             accept=floats([0, 0, 0.7, 0, 0]), scores=torch.rand(5), excluded=torch.arange(15).view(5, 3), **filters,
             seeds=seeds, positions=ints([5, 2]), allowed=allowed, stop_tokens=ints([[7], [-1]]),
             max_tokens=ints([9, 9]),
-            draft_rows=ints([0, 1, 2, 3, 4]), draft_logits=torch.randn(5, 30), draft_columns=torch.arange(40) - 5,
+            draft_rows=ints([0, 1, 2, 3, 4]), draft_logits=torch.randn(5, 30), draft_columns=ids - 5,
             draft_temperature=floats([1, 2]), draft_floors=-torch.rand(5), draft_allowed=allowed, slots=ints([1, 0]),
         ),
         "gather_path": dict(values=activations(5, 2, 16), **paths),

@@ -7,12 +7,11 @@ import torch
 
 import specops
 from python_tests.ops import cases
-from python_tests.ops.cases import bounds, ints
+from python_tests.ops.cases import VOCABULARY, bounds, ints
 from python_tests.ops.recurrent_cases import Layer, commit
 from specops._library import native
 
 SMS = 132  # an H100
-VOCABULARY = 128256
 
 
 def blocks(shim):
@@ -27,18 +26,42 @@ def verify(requests, nodes, logits=None, **options):
     return specops.verify(logits, tokens, parents, bounds([nodes] * requests), nodes, **options)
 
 
-@pytest.mark.parametrize("nodes", [1, 2, 5, 32, 64, 132, 133, 1024])
-def test_verify_uses_the_whole_chip_at_batch_1(shim, nodes):
-    shim.configure(dry_run=True, multiprocessors=SMS)
-    verify(1, nodes)
-    assert SMS <= blocks(shim)[0] <= 2 * SMS
+def teams(shim):
+    """For each launch, how many teams it has, and how many blocks each."""
+    return [(count // size, size) for count, size in zip(blocks(shim), shim.cluster_sizes(), strict=True)]
 
 
-@pytest.mark.parametrize(("requests", "expected"), [(8, 264), (64, 256), (256, 256), (4096, 4096)])
-def test_verify_launches_by_request_at_large_batches(shim, requests, expected):
-    shim.configure(dry_run=True, multiprocessors=SMS)
-    verify(requests, 32)
-    assert blocks(shim) == [expected]
+@pytest.mark.parametrize(
+    ("arch", "requests", "nodes", "expected"),
+    [
+        (90, 1, 1, [(1, 16)]),
+        (90, 1, 5, [(5, 16), (1, 1)]),  # every node at once, then a walk
+        (90, 1, 64, [(1, 16)]),
+        (90, 8, 64, [(8, 16)]),
+        (90, 15, 64, [(15, 8)]),  # 15 clusters of 16 do not fit at once
+        (90, 64, 32, [(64, 4)]),
+        (90, 4096, 32, [(4096, 1)]),
+        (120, 8, 64, [(8, 8)]),
+        (80, 1, 64, [(64, 1), (1, 1)]),
+        (80, 8, 64, [(8, 1)]),
+    ],
+)
+def test_verify_takes_the_largest_clusters_that_run_at_once(shim, arch, requests, nodes, expected):
+    shim.configure(dry_run=True, arch=arch, multiprocessors=SMS)
+    verify(requests, nodes)
+    assert teams(shim) == expected
+
+
+@pytest.mark.parametrize(("largest", "multiprocessors"), [("1", 101), ("8", 102), ("3", 103)])
+def test_the_environment_can_limit_clusters(shim, monkeypatch, largest, multiprocessors):
+    monkeypatch.setenv("SPECOPS_MAX_CLUSTER", largest)
+    shim.configure(dry_run=True, multiprocessors=multiprocessors)  # a new device, as it is read once for each
+    if largest == "3":
+        with pytest.raises(ValueError, match="SPECOPS_MAX_CLUSTER must be 1, 2, 4, 8 or 16, got 3"):
+            verify(1, 1)
+    else:
+        verify(1, 1)
+        assert teams(shim) == [(1, int(largest))]
 
 
 @pytest.mark.parametrize("rule", ["token", "traversal", "kseq"])
@@ -52,20 +75,19 @@ def test_all_of_verifys_options_take_at_most_two_kernels(shim, rule, requests, n
     shim.configure(dry_run=True, multiprocessors=SMS)
     verify(requests, nodes, **options)
     assert len(blocks(shim)) <= 2
-    assert all(count >= SMS for count in blocks(shim)[: 2 if rule == "traversal" else 1])
+    assert all(size > 1 for size in shim.cluster_sizes()[: 2 if rule == "traversal" else 1])
 
 
-@pytest.mark.parametrize("rows", [1, 10, 100])
-def test_the_other_sampling_ops_fill_the_chip_in_one_kernel(shim, rows):
-    logits, zeros = torch.zeros(1, VOCABULARY).expand(rows, -1), torch.zeros(1, rows).int()
-    shim.configure(dry_run=True, multiprocessors=SMS)
-    specops.draw_children(logits, 10)
-    specops.token_logprobs(logits, ints([0, rows]), zeros, zeros, ints([rows]), 5)
-    assert [SMS <= count <= 2 * SMS for count in blocks(shim)] == [True, True]
+@pytest.mark.parametrize("arch", [80, 86, 90, 120])
+@pytest.mark.parametrize("op", ["verify", "draw_children", "token_logprobs", "token_stats", "verify_relaxed"])
+def test_the_graph_tests_calls_launch_clusters_where_there_are_any(shim, op, arch):
+    shim.configure(dry_run=True, arch=arch, multiprocessors=SMS)
+    getattr(specops, op)(**cases.examples(torch.bfloat16, VOCABULARY)[op])
+    assert shim.cluster_sizes()[-1] == {90: 16, 120: 8}.get(arch, 1)
 
 
 @pytest.mark.parametrize("rule", ["token", "traversal"])
-def test_a_stream_with_part_of_the_chip_gets_teams_of_one(shim, rule):
+def test_a_stream_with_part_of_the_chip_gets_smaller_clusters(shim, rule):
     logits, outcomes = torch.randn(3, 2048), []
     keys = dict(temperature=torch.ones(1), seeds=ints([5]), positions=ints([0]))
     keys |= dict(drawn="without_replacement", draft_logits=torch.randn(3, 2048))
@@ -73,10 +95,10 @@ def test_a_stream_with_part_of_the_chip_gets_teams_of_one(shim, rule):
         shim.configure(multiprocessors=6)
         native.shim_narrow_stream(multiprocessors)
         results = *verify(1, 3, logits, rule=rule, **keys), *specops.draw_children(logits, 2)
-        outcomes.append((results, blocks(shim)))
+        outcomes.append((results, shim.cluster_sizes()))
         assert native.shim_last_error() == 0  # or torch would report it at its next launch
     torch.testing.assert_close(outcomes[0][0], outcomes[1][0], rtol=0, atol=0)
-    assert [counts for _, counts in outcomes] == [[12, 4 if rule == "traversal" else 1, 12], [3, 1, 3]]
+    assert [sizes for _, sizes in outcomes] == [[size, size if rule == "traversal" else 1, size] for size in (4, 2)]
 
 
 @pytest.mark.parametrize("on_gpu", [True, False])

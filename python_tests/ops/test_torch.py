@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import specops
-from python_tests.ops.cases import OPS, examples, ints
+from python_tests.ops.cases import OPS, VOCABULARY, examples, ints
 from specops import _library
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
@@ -21,9 +21,9 @@ torch.set_num_threads(2)
 """
 
 
-def call_of(op, device="cpu", dtype=torch.float32):
+def call_of(op, device="cpu", dtype=torch.float32, **sizes):
     overload = getattr(torch.ops.specops, op).default
-    kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), examples(dtype)[op])
+    kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), examples(dtype, **sizes)[op])
     args = tuple(kwargs.pop(argument.name) for argument in overload._schema.arguments if not argument.kwarg_only)
     return overload, args, kwargs
 
@@ -41,14 +41,15 @@ def test_opcheck(op, device):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("op", [op for op in OPS if op != "linear"])
 def test_a_cuda_graph_replays_on_new_values(op):
+    """With a real vocabulary, so that the sampling ops launch clusters."""
     leaves = torch.utils._pytree.tree_leaves
-    overload, args, kwargs = call_of(op, "cuda", torch.bfloat16)
+    overload, args, kwargs = call_of(op, "cuda", torch.bfloat16, vocabulary=VOCABULARY)
     overload(*args, **kwargs)  # compiles the Triton kernels
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         replayed = overload(*args, **kwargs)
     for _ in range(3):
-        _, new_args, new_kwargs = call_of(op, "cuda", torch.bfloat16)
+        _, new_args, new_kwargs = call_of(op, "cuda", torch.bfloat16, vocabulary=VOCABULARY)
         if op == "tree_mask":
             new_args[0][2] = 1
         pairs = zip(leaves((args, kwargs)), leaves((new_args, new_kwargs)), strict=True)

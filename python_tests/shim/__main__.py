@@ -21,8 +21,9 @@ def build():
     plan = build_plan.Plan(HERE.parents[1] / "build" / "sanitized")
     ops = [source for source in build_plan.op_sources() if source.name != "device.cpp"]
     plan.compile([*compiler, *build_plan.torch_compile_flags()], ops)
-    plan.compile([*compiler, f"-I{HERE}", "-x", "c++"], build_plan.CSRC.glob("*/cuda.cu"))
-    plan.compile([*build_plan.cxx(), *build_plan.cxx_flags("-O2"), f"-I{HERE}"], [HERE / "runtime.cpp"])
+    shim_headers = [f"-iquote{HERE}", f"-I{HERE}"]  # its common/ptx.cuh comes before the real one
+    plan.compile([*compiler, *shim_headers, "-x", "c++"], build_plan.CSRC.glob("*/cuda.cu"))
+    plan.compile([*build_plan.cxx(), *build_plan.cxx_flags("-O2"), *shim_headers], HERE.glob("*.cpp"))
     isas = dict(build_plan.native_isas())
     if "avx512" in isas:
         isas["avx512"] = [*isas["avx2"], "-DSPECOPS_PORTABLE_LANES"]

@@ -1,10 +1,9 @@
-// As much of CUDA as the kernels use, so that a C++ compiler can build the .cu files unchanged. runtime.cpp runs them.
+// As much of CUDA as the kernels use, so that a C++ compiler can build the .cu files unchanged. threads.cpp runs them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <numeric>
 #include <utility>
 
 #define __global__
@@ -38,14 +37,18 @@ extern uint4 (*shim_shared_memory)[];
 }
 
 namespace shim {
+struct Exchanged {
+  uint64_t values[32];
+  unsigned ballot, sum, max;  // the last two of the values' low words
+};
+
 // Waits for the whole warp, and returns what its 32 lanes gave.
-const uint64_t* exchange(unsigned mask, uint64_t value);
+const Exchanged& exchange(unsigned mask, uint64_t value);
 }  // namespace shim
 
 void __syncthreads();
 int __syncthreads_or(int vote);
-void __nanosleep(unsigned);
-inline void __threadfence() {}
+inline void __syncwarp() { shim::exchange(~0u, 0); }
 inline int __ffs(unsigned x) { return __builtin_ffs(int(x)); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 
@@ -63,7 +66,9 @@ inline unsigned atomicAnd(unsigned* to, unsigned value) { return std::exchange(*
 
 inline unsigned atomicExch(unsigned* to, unsigned value) { return std::exchange(*to, value); }
 
-inline uint64_t __shfl_sync(unsigned mask, uint64_t value, int lane) { return shim::exchange(mask, value)[lane % 32]; }
+inline uint64_t __shfl_sync(unsigned mask, uint64_t value, int lane) {
+  return shim::exchange(mask, value).values[lane % 32];
+}
 
 inline uint64_t __shfl_xor_sync(unsigned mask, uint64_t value, int bits) {
   return __shfl_sync(mask, value, (threadIdx.x % 32) ^ bits);
@@ -79,22 +84,25 @@ inline uint64_t __shfl_up_sync(unsigned mask, uint64_t value, unsigned distance)
   return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
 }
 
-inline unsigned __reduce_add_sync(unsigned mask, unsigned value) {
-  const uint64_t* values = shim::exchange(mask, value);
-  return unsigned(std::accumulate(values, values + 32, uint64_t(0)));
-}
+inline unsigned __reduce_add_sync(unsigned mask, unsigned value) { return shim::exchange(mask, value).sum; }
+inline unsigned __reduce_max_sync(unsigned mask, unsigned value) { return shim::exchange(mask, value).max; }
+inline unsigned __ballot_sync(unsigned mask, bool vote) { return shim::exchange(mask, vote).ballot; }
 
-inline unsigned __ballot_sync(unsigned mask, bool vote) { return unsigned(shim::exchange(mask, vote)[32]); }
-
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorCooperativeLaunchTooLarge };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
-enum cudaLaunchAttributeID { cudaLaunchAttributeCooperative };
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorInvalidClusterSize };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaFuncAttributeNonPortableClusterSizeAllowed };
+enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
 using cudaStream_t = struct CUstream_st*;
+
+struct cudaFuncAttributes {
+  size_t sharedSizeBytes;
+  int ptxVersion;
+};
 
 struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
   struct {
-    int cooperative;
+    dim3 clusterDim;
   } val;
 };
 
@@ -107,7 +115,6 @@ struct cudaLaunchConfig_t {
 };
 
 namespace shim {
-constexpr int kBlocksPerSm = 2;
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread);
 }  // namespace shim
 
@@ -117,17 +124,14 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   return shim::launch(*config, reinterpret_cast<const void*>(kernel), [&] { kernel(arguments...); });
 }
 
-template <class Kernel>
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, size_t) {
-  *blocks = shim::kBlocksPerSm;
-  return cudaSuccess;
-}
-
 cudaError_t cudaGetDevice(int* device);
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value);
+cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* kernel, const cudaLaunchConfig_t* config);
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t);
 cudaError_t cudaGetLastError();
 
 inline const char* cudaGetErrorString(cudaError_t error) {
-  return error == cudaErrorInvalidConfiguration ? "invalid configuration" : "too many blocks in a cooperative launch";
+  return error == cudaErrorInvalidConfiguration ? "invalid configuration" : "invalid cluster size";
 }
