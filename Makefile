@@ -2,6 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 SPECOPS_PEERS ?= build/peers
 OLDEST_TRITON := $(shell sed -n 's/.*"triton>=\(.*\)".*/\1/p' pyproject.toml)
+PARALLEL := --numprocesses=2 --dist=worksteal
 BIN := .venv/bin
 NATIVE := $(shell find bench csrc examples python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
@@ -34,14 +35,14 @@ demo: build
 	$(BIN)/python -m bench.demo --model "$(MODEL)"
 
 quick: build
-	$(BIN)/python -m pytest -q --numprocesses=2 --quick
+	$(BIN)/python -m pytest -q $(PARALLEL) --quick
 
 test: build build/triton-oldest/installed
-	$(BIN)/python -m pytest -q --numprocesses=2
+	$(BIN)/python -m pytest -q $(PARALLEL)
 	$(BIN)/python -m python_tests.shim
 
 build/triton-oldest/installed: pyproject.toml | .venv/packages
-	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) "triton==$(OLDEST_TRITON)"
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) "triton==$(OLDEST_TRITON)"
 	touch $@
 
 peers: build $(SPECOPS_PEERS)/installed

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or the workers' idle threads spin on each other's cores
@@ -9,12 +10,22 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 from python_tests import backends
+from specops import _library
 
 collect_ignore = ["peers"]  # `make peers` names that folder
+
+# What `--quick` leaves out: compilers, other processes, training, and tests that take many samples or steps.
+SLOW_FILES = (
+    "compilers/", "distributed/", "dream/", "gpu/", "pipeline/", "test_docs", "test_gpu_", "test_packaging",
+    "ops/test_endurance", "ops/test_fuzz", "ops/test_neon", "ops/test_torch", "ops/test_loss_torch",
+    "ops/test_verify_exact", "ops/test_verify_law",
+)  # fmt: skip
+SLOW_WORDS = "_law", "audit", "200_steps"
 
 
 def pytest_addoption(parser):
     parser.addoption("--backends", help="run only the shared suite, on these back ends: e.g. cuda, or avx2,triton")
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests, and all back ends but this CPU's")
     parser.addoption("--needs-gpu", action="store_true", help="run only the tests that are skipped with no GPU")
 
 
@@ -23,6 +34,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "family(op): the op under test, which decides the back ends")
     config.addinivalue_line("markers", "ops(names): runs for each `op` of these, on its own native back ends")
     config.addinivalue_line("markers", "native: does not apply to the reference")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--quick") and any(f"python_tests/{name}" in str(collection_path) for name in SLOW_FILES):
+        return True
 
 
 def pytest_generate_tests(metafunc):
@@ -45,6 +61,10 @@ def pytest_collection_modifyitems(config, items):
         if config.getoption("--needs-gpu"):
             return any(mark.kwargs.get("reason") == "no GPU" for mark in item.iter_markers("skipif"))
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if config.getoption("--quick"):
+            is_slow = any(word in item.name for word in SLOW_WORDS)
+            if is_slow or parameters.get("backend", _library.active_isa()) != _library.active_isa():
+                return False
         if "backend" in parameters:
             name, family = parameters["backend"], item.get_closest_marker("family")
             fits = not item.get_closest_marker("large") or name in backends.names_for(*family.args, True, native=False)
@@ -53,6 +73,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection spends a second on the tests themselves
 
 
 @pytest.fixture(autouse=True)
