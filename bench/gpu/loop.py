@@ -67,22 +67,25 @@ def check_text(model, tokens):
 
 
 def decode(model, drafter, **options):
-    """The second run, which is warm."""
+    """The speed of the second run, which is warm; and the count of replays."""
     decoder, prompt = specops.Decoder(model, drafter, **options), prompt_for(model)
     for _ in range(2):
         timer = Timer().follow(decoder.stream([prompt], NEW_TOKENS[model.device.type]))
         if isinstance(drafter, FixedTree):
             drafter.text = prompt + timer.tokens
     check_text(model, timer.tokens)
-    return timer.speed
+    return timer.speed, decoder.graphs
 
 
 def time_ours(device, name, layers=None):
     model = random_model(device, layers)
-    speed = decode(model, DRAFTERS[name]())
     weights = sum(each.nbytes for each in model.parameters()) - model.get_input_embeddings().weight.nbytes
-    note = f"{speed.tokens / speed.steps:.1f} tokens a step"
-    return {"eager": speed.seconds / speed.steps, "work": {"read": weights}, "note": note}
+    measured = {"work": {"read": weights}}
+    for mode in ("eager", "graph") if device.type == "cuda" else ("eager",):
+        speed, graphs = decode(model, DRAFTERS[name](), graphs=mode == "graph")
+        measured[mode] = speed.seconds / speed.steps
+    unreplayed = [f"{steps} steps ran eagerly: {why}" for why, steps in graphs.eager.items() if mode == "graph"]
+    return measured | {"note": "; ".join([f"{speed.tokens / speed.steps:.1f} tokens a step", *unreplayed])}
 
 
 @functools.cache

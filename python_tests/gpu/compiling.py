@@ -7,12 +7,15 @@ tests import Triton with its interpreter on.
 import importlib
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 
 import torch
+
+from python_tests.gpu.wgmma_races import races
 
 
 def indices(*shape, dtype=torch.int32):
@@ -49,13 +52,28 @@ def rounds_before_exp2(ptx):
     return not exponents & set(re.findall(r"\b(?:fma\.rn|sub)\.f32\s+(%\w+)", ptx))
 
 
-def resources(kernel):
+def dump(kernel, option):
     import triton
 
+    tool = triton.knobs.nvidia.cuobjdump.path
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tool)}
+        return subprocess.check_output([tool, option, file.name], text=True, env=environment)
+
+
+def wgmma_races(kernel):
+    """Only a wait that leaves products in flight can hide one, and disassembling is slow."""
+    ptx = kernel.asm["ptx"]
+    may_race = re.search(r"wgmma.wait_group\S* [1-9]", ptx) and re.search(r"wgmma.mma_async[^;]*}, *{", ptx)
+    return races(dump(kernel, "-sass")) if may_race else []
+
+
+def resources(kernel):
+    found = wgmma_races(kernel)
+    assert not found, f"{kernel.name} overwrites a wgmma's left operand in flight: convert the right one. {found}"
+    usage = dump(kernel, "-res-usage")
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),

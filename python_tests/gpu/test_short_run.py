@@ -122,7 +122,7 @@ def test_a_wrong_op_fails_its_check():
 
 def test_the_loops_tree_is_accepted_and_a_wrong_token_fails_its_check():
     model = loop.random_model(CPU)
-    assert loop.decode(model, loop.FixedTree()).steps == 2  # of 4 tokens and 3, after the prefill's
+    assert loop.decode(model, loop.FixedTree())[0].steps == 2  # of 4 tokens and 3, after the prefill's
     [tokens] = [each.tokens for each in specops.Decoder(model).generate([loop.prompt_for(model)], 4)]
     with pytest.raises(AssertionError, match="standard deviations"):
         loop.check_text(model, [*tokens[:3], tokens[3] ^ 1])
