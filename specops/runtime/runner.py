@@ -1,6 +1,7 @@
 """Runs the user's model on packed trees, with our attention, scans and cache in the place of its own."""
 
 import functools
+import inspect
 import itertools
 import math
 import operator
@@ -135,6 +136,12 @@ class Runner:
         return [module for module in decoder.modules() if module is decoder or isinstance(module, kind)]
 
     @functools.cached_property
+    def cache_keyword(self) -> str:
+        """Earlier releases of transformers call it otherwise."""
+        names = inspect.signature(type(self.inner).forward).parameters
+        return "past_key_values" if "past_key_values" in names and "cache" not in names else "cache"
+
+    @functools.cached_property
     def depth(self) -> int:
         return self.inner.config.get_text_config(decoder=True).num_hidden_layers
 
@@ -214,7 +221,7 @@ class Pass:
                 embeddings = runner.inner.get_input_embeddings()(options.pop("input_ids"))
                 options["inputs_embeds"] = plan.images.put_in(embeddings[0])[None]
             try:
-                output = runner.model(**options, cache=self, **flags)
+                output = runner.model(**options, **flags, **{runner.cache_keyword: self})
                 logits, states = output.logits[0], states or output.hidden_states
             except _ReachedHead as reached:
                 logits = reached.args[0][0]
