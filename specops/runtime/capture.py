@@ -28,6 +28,7 @@ class Capturer:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream, self.pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()  # during a capture, the allocator cannot take back what a prefill has left
 
     def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
         """The graph, and the function's results, which each replay fills. The function must bear repeating."""
@@ -36,7 +37,7 @@ class Capturer:
             if _first_wait(function) and (place := _first_wait(function)):
                 raise CannotCapture(f"the model's forward waits for the GPU, at {place}")
             graph = torch.cuda.CUDAGraph()
-            # Not `torch.cuda.graph`, which empties the allocator's cache each time.
+            # Not `torch.cuda.graph`, which waits and empties the allocator's cache for each graph.
             with _without_collector(), torch.cuda.stream(self.stream):
                 graph.capture_begin(pool=self.pool, capture_error_mode="thread_local")
                 try:

@@ -110,10 +110,10 @@ class Graphs:
             return "a recurrent draft model reads each level with those before it"
         return "autocast is on" if torch.is_autocast_enabled(plan.cache.device.type) else None
 
-    def _size(self, rows: int, words: int, pages: int = 0) -> Size:
+    def _size(self, rows: int, words: int, requests: int = 0, pages: int = 0) -> Size:
         rows = ROWS[bisect.bisect_left(ROWS, rows)]
         words = words if words <= 2 else _power_of_two(max(words, rows // 32))
-        return Size(rows, words, self._requests, _power_of_two(max(pages, self._pages)))
+        return Size(rows, words, _power_of_two(max(requests, self._requests)), _power_of_two(max(pages, self._pages)))
 
     def _graph_for(self, runner: Runner, plan: Plan, hidden: list[int], head: bool) -> "Graph | str":
         assert self._snapshot
@@ -122,7 +122,7 @@ class Graphs:
             self._graphs, self._capturer, self._held = {}, None, held
         most = max(end - start for start, end in itertools.pairwise(plan.bounds))
         words = -(-most // 32) if plan.mask is None else plan.mask.shape[1]
-        size = self._size(len(plan.tokens), words, plan.block_table.shape[1])
+        size = self._size(len(plan.tokens), words, *plan.block_table.shape)
         key = size, head, bool(plan.watcher), *hidden
         if key not in self._graphs:
             self._capturer = self._capturer or Capturer(runner.device)
@@ -133,7 +133,7 @@ class Graphs:
                 self._graphs[key] = str(reason)
             except RuntimeError as error:  # if the pass itself is at fault, running it eagerly raises this again
                 self.clear()
-                self._reason = f"a capture failed: {' '.join(str(error).split()):.200}"
+                self._reason = f"a capture failed: {' '.join(str(error.__context__ or error).split()):.200}"
                 warnings.warn(f"specops runs this batch without CUDA graphs, as {self._reason}", stacklevel=2)
                 return self._reason
         return self._graphs[key]
