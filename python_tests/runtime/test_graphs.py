@@ -107,7 +107,7 @@ def test_any_drafter_drafts_and_emits_as_it_does_eagerly(name, device):
 
 
 class Keeper(specops.Drafter):
-    """Drafts trees of these sizes in turn, and keeps all that it is shown."""
+    """Drafts trees of these sizes in turn, or of a size for each request, and keeps all that it is shown."""
 
     observed_layers = (0, -1)
 
@@ -119,7 +119,8 @@ class Keeper(specops.Drafter):
 
     def propose(self, requests):
         self.sizes.append(size := self.sizes.pop(0))
-        return [specops.Draft([7] * size, [node // 2 - 1 for node in range(size)])] * len(requests)
+        sizes = size if isinstance(size, tuple) else [size] * len(requests)
+        return [specops.Draft([7] * size, [node // 2 - 1 for node in range(size)]) for size in sizes]
 
     def observe_attention(self, seen):
         self.kept += [seen.q, seen.lse, seen.plan.cu_nodes]
@@ -133,7 +134,7 @@ class Keeper(specops.Drafter):
 
 def test_what_a_drafter_is_shown_has_no_padding_and_outlasts_later_replays(device):
     model = tiny("gemma2").to(device)
-    ours, eager = Keeper(40, 0, 2, 33, 21), Keeper(40, 0, 2, 33, 21)
+    ours, eager = (Keeper((110, 0, 0), (70, 40, 0), 0, (110, 0, 0), (70, 40, 0), 2, 21) for _ in range(2))
     results = decode(decoder := specops.Decoder(model, ours), count=8)
     specops.Decoder(model, eager, graphs=False).generate(BATCH, 8)
     assert_all_replayed(decoder, results)

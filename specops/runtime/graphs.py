@@ -84,7 +84,7 @@ class Graphs:
         """Compiles the kernels of each size that this batch may need, by a pass of nothing but padding."""
         for fewest, rows in zip((0, *ROWS), ROWS, strict=False):
             least = fewest // self._requests + 1  # nodes in the largest tree
-            for size in {self._size(rows, -(-nodes // 32)) for nodes in (least, max(least, min(rows, 64)), rows)}:
+            for size in {self._size(rows, words) for words in range(-(-least // 32), -(-rows // 32) + 1)}:
                 if size not in runner.architecture.warmed:
                     plan = Inputs(size, runner.device).plan(cache, runner.architecture.is_recurrent)
                     Pass(runner, plan).run(rows=plan.tokens[:1])
@@ -112,8 +112,7 @@ class Graphs:
 
     def _size(self, rows: int, words: int, requests: int = 0, pages: int = 0) -> Size:
         rows = ROWS[bisect.bisect_left(ROWS, rows)]
-        words = words if words <= 2 else _power_of_two(max(words, rows // 32))
-        return Size(rows, words, _power_of_two(max(requests, self._requests)), _power_of_two(max(pages, self._pages)))
+        return Size(rows, *map(_power_of_two, (words, max(requests, self._requests), max(pages, self._pages))))
 
     def _graph_for(self, runner: Runner, plan: Plan, hidden: list[int], head: bool) -> "Graph | str":
         assert self._snapshot
