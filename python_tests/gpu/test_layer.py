@@ -15,7 +15,14 @@ from specops.runtime.architecture import FUSED_TYPES
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")]
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HAS_GPU = torch.cuda.is_available()
+on_each_device = pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cpu", marks=pytest.mark.skipif(HAS_GPU, reason="with a GPU, the interpreter is off")),
+        pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, reason="no GPU")),
+    ],
+)
 SMALL = dict(width=44, inner=1030, kv_heads=2, group=3, dim=22, page=4)
 
 
@@ -28,13 +35,14 @@ SMALL = dict(width=44, inner=1030, kv_heads=2, group=3, dim=22, page=4)
     ],
     ids=["ragged and padded", "no rotary", "many requests"],
 )
-def test_the_kernels_give_their_references_and_write_only_their_slots(case):
+@on_each_device
+def test_the_kernels_give_their_references_and_write_only_their_slots(case, device):
     from specops._triton.launching import launch
 
     tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 3e-2}[case["dtype"]]
     for planner, arguments in layer_cases.calls(**SMALL | case):
         expected = layer_cases.REFERENCES[planner](*(copies := copy.deepcopy(arguments)))
-        results = on_gpu(launch, planner, *arguments) if DEVICE == "cuda" else launch(planner, *arguments)
+        results = on_gpu(launch, planner, *arguments) if device == "cuda" else launch(planner, *arguments)
         torch.testing.assert_close(
             (results, arguments), (expected, copies), atol=tolerance, rtol=tolerance, equal_nan=True
         )
@@ -46,26 +54,28 @@ def gpu_layers(monkeypatch):
 
 
 def small(model_type):
-    return tiny(model_type, hidden_size=44, intermediate_size=53, head_dim=22, num_key_value_heads=1).to(DEVICE)
+    return tiny(model_type, hidden_size=44, intermediate_size=53, head_dim=22, num_key_value_heads=1)
 
 
 @pytest.mark.parametrize("model_type", FUSED_TYPES)
-def test_the_layers_give_the_states_of_transformers(model_type, gpu_layers):
-    session, (prompt,) = specops.Session(model := small(model_type)), prompts(9)
+@on_each_device
+def test_the_layers_give_the_states_of_transformers(model_type, device, gpu_layers):
+    session, (prompt,) = specops.Session(model := small(model_type).to(device)), prompts(9)
     assert isinstance(session.runner.bare, fused.GpuBody)
     with torch.inference_mode():
         logits, states, _ = session.sync({0: prompt}, hidden=[0, 1, -1])
-        expected = model(torch.tensor([prompt], device=DEVICE), output_hidden_states=True)
+        expected = model(torch.tensor([prompt], device=device), output_hidden_states=True)
     torch.testing.assert_close(logits, expected.logits[0, -1:], atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(states, torch.cat(expected.hidden_states).transpose(0, 1), atol=1e-3, rtol=1e-3)
 
 
-def test_skipped_halves_and_isolated_nodes_are_as_on_a_cpu(monkeypatch):
+@on_each_device
+def test_skipped_halves_and_isolated_nodes_are_as_on_a_cpu(device, monkeypatch):
     model, found = small("qwen3"), []
     model.model.embed_tokens.weight.data[3] = torch.inf
-    for device, body in (("cpu", fused.FusedBody), (DEVICE, fused.GpuBody)):
+    for place, body in (("cpu", fused.FusedBody), (device, fused.GpuBody)):
         monkeypatch.setitem(fused.BODIES, "cpu", body)
-        session = specops.Session(model.to(device))
+        session = specops.Session(model.to(place))
         assert type(session.runner.bare) is body
         passes = [dict(skip=[(0, "attention"), (1, "mlp")], hidden=[1]), dict(skip=[(0, "mlp"), (1, "attention")])]
         found.append([session.forward({0: specops.Draft([1, 2])}, **options)[:2] for options in passes])
@@ -74,8 +84,9 @@ def test_skipped_halves_and_isolated_nodes_are_as_on_a_cpu(monkeypatch):
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3, equal_nan=True, check_device=False)
 
 
-def test_trees_decode_through_them(gpu_layers):
-    model, batch = small("llama"), prompts(1, 3)
+@on_each_device
+def test_trees_decode_through_them(device, gpu_layers):
+    model, batch = small("llama").to(device), prompts(1, 3)
     expected = [greedy(model, prompt, 6) for prompt in batch]
     assert tokens_of(specops.Decoder(model, Oracle(expected)).generate(batch, 6)) == expected
 

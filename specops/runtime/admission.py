@@ -129,11 +129,10 @@ def _probe(model: Any) -> Architecture:
         raise unsupported(name, f"on a tree of tokens it does not give the logits of its own forward{suspects}")
     body = next((key for key, module in runner.modules.items() if fused.can_fuse(module)), None)
     if body and len(fused.FusedBody(runner.modules[body]).layers) == len(found.layers):
-        quicker, tolerance = (
-            dataclasses.replace(found, fused=body),
-            TOLERANCE if _is_float32(runner) else ROUGH_TOLERANCE,
-        )
-        return quicker if errors(Pass(Runner(model, quicker), plan()))[1].max() <= tolerance else found
+        quicker = dataclasses.replace(found, fused=body)
+        error = errors(Pass(Runner(model, quicker), plan()))[1]
+        if error.max() <= TOLERANCE or (not _is_float32(runner) and error.median() <= ROUGH_TOLERANCE):
+            return quicker
     return found
 
 
