@@ -50,14 +50,14 @@ class Varied(specops.Drafter):
 
 def counts(compiler, model, drafter):
     decoder = specops.Decoder(model, drafter)
-    requests, start = decoder.admit(prompts(3, 70, 9, 1, 4), 14, temperature=0.5, seed=0), compiler.call_count
+    requests = decoder.admit(prompts(3, 70, 9, 1, 4), 14, temperature=0.5, seed=0)
     for request, room in zip(requests, (14, 2, 3, 4, 5), strict=True):
         request.room = room
     next(stream := decoder.run(requests))
     before = compiler.call_count
     list(stream)
     assert not decoder.graphs.eager, decoder.graphs.eager
-    return dict(before=before - start, after=compiler.call_count - before, captures=decoder.graphs.captures)
+    return dict(before=before, after=compiler.call_count - before, captures=decoder.graphs.captures)
 
 
 if __name__ == "__main__":
