@@ -79,7 +79,7 @@ def make_races(args, model, original, engines):
                 count = whole if engine.draft_model else short
                 race.ways[way] = llama_cpp_way.by_llama_cpp(engine, model, race.temperature), count
             race.absent = {} if engines else {"llama.cpp": llama_cpp_way.absence(model)}
-        for way, drafter in {PLAIN: None, TREES: "auto", "specops, one graph": "recycle"}.items():
+        for way, drafter in {PLAIN: None, TREES: "auto", "specops, Token Recycling": "recycle"}.items():
             if drafter != "recycle" or args.device == "cuda":
                 race.ways[way] = by_specops(model, drafter, race.temperature, race.texts[way]), whole
         races.append(race)

@@ -85,7 +85,8 @@ def time_ours(device, name, layers=None):
         speed, graphs = decode(model, DRAFTERS[name](), graphs=mode == "graph")
         measured[mode] = speed.seconds / speed.steps
     unreplayed = [f"{steps} steps ran eagerly: {why}" for why, steps in graphs.eager.items() if mode == "graph"]
-    return measured | {"note": "; ".join([f"{speed.tokens / speed.steps:.1f} tokens a step", *unreplayed])}
+    unfused = [] if specops.Session(model).architecture.fused else ["its layers are not fused"]
+    return measured | {"note": "; ".join([f"{speed.tokens / speed.steps:.1f} tokens a step", *unreplayed, *unfused])}
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import specops
+from python_tests.backends import ISAS
 from python_tests.ops.cases import OPS, VOCABULARY, examples, ints
 from specops import _library
 
@@ -184,6 +185,7 @@ def test_the_instruction_set_can_be_forced_but_not_invented():
     code = (
         "import torch, specops; specops.linear(torch.ones(1), torch.ones(1, 1)); print(specops._library.active_isa())"
     )
-    weakest = "sse2" if _library.active_isa() != "neon" else "neon"
+    weakest = next(filter(_library.force_isa, ISAS))
+    _library.force_isa("")
     assert python(code, SPECOPS_ISA=weakest) == weakest
     assert "SPECOPS_ISA must be one that this CPU and build have" in python(code, SPECOPS_ISA="mmx")
