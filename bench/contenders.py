@@ -4,7 +4,7 @@ import copy
 import functools
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import specops
 from bench import peers
@@ -25,6 +25,7 @@ from bench.cases import (
 
 FAMILIES = tree, candidates, kv_cache, attention, mass, quantized, verify, sampling, relaxed, lm_head, linear, recurrent
 CASES = [case for family in FAMILIES for case in family.CASES]
+MOST_RELATIVE_ERROR = 0.03
 
 
 def rivals_of(case, device):
@@ -38,6 +39,7 @@ def prepared(case, device):
     torch.manual_seed(0)
     with device:
         inputs = case.inputs()
+    case.bind(**copy.deepcopy(inputs))()  # a Triton op's first call takes another path than those that are timed
     job = case.bind(**copy.deepcopy(inputs))
     return inputs, case.outcome(job, job())
 
@@ -51,9 +53,12 @@ def check_with_reference(case, device):
     inputs, ours = tree_map_only(torch.Tensor, lambda each: each.to("cpu", copy=True), prepared(case, device))
     bound = case.bind(**inputs)
     job = functools.partial(getattr(specops.reference, case.op), *bound.args, **bound.keywords)
-    torch.testing.assert_close(
-        ours, case.outcome(job, job()), atol=case.tolerance, rtol=case.tolerance, check_dtype=False
-    )
+    expected = case.outcome(job, job())
+    torch.testing.assert_close(ours, expected, atol=case.tolerance, rtol=case.tolerance, check_dtype=False)
+    for got, wanted in zip(tree_leaves(ours), tree_leaves(expected), strict=True):
+        if got.is_floating_point():  # over a long prefix, all the values are under the tolerance
+            error, size = ((each.nan_to_num(0, 0, 0).norm()) for each in (got.double() - wanted, wanted.double()))
+            assert error <= MOST_RELATIVE_ERROR * size, f"the relative error is {error / size:.2g}"
 
 
 def checked_job(case, rival, device):

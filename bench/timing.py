@@ -88,8 +88,12 @@ def eager_seconds(jobs, device):
 
 
 def graph_seconds(jobs):
+    """A replay's launch and wait take about 10 µs, so a quick job is repeated until they are under a hundredth."""
     calls = _round_of(jobs)
-    return _median_seconds(as_graph(calls)) / len(calls)
+    if (seconds := _median_seconds(as_graph(calls))) < 1e-3:
+        calls *= math.ceil(1e-3 / seconds)
+        seconds = _median_seconds(as_graph(calls))
+    return seconds / len(calls)
 
 
 def _status(field):

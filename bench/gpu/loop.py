@@ -18,6 +18,7 @@ TINY = LLAMA_8B | dict(
 )
 PROMPT, NEW_TOKENS = {"cuda": 512, "cpu": 8}, {"cuda": 64, "cpu": 8}
 NODES, RIGHT_NODES = 32, (2, 5, 12)  # a binary tree; the path is off its first branch, so that the cache is compacted
+MOST_RUNS = 6
 MOST_GAP = 0.5  # in standard deviations of the logits. bfloat16 parts the texts at ties; a wrong token is about 4
 
 
@@ -67,12 +68,15 @@ def check_text(model, tokens):
 
 
 def decode(model, drafter, **options):
-    """The speed of the second run, which is warm; and the count of replays."""
+    """The speed of the first run that is warm and captures no graph; and the count of replays."""
     decoder, prompt = specops.Decoder(model, drafter, **options), prompt_for(model)
-    for _ in range(2):
+    for run in range(MOST_RUNS):
+        captures = decoder.graphs.captures
         timer = Timer().follow(decoder.stream([prompt], NEW_TOKENS[model.device.type]))
         if isinstance(drafter, FixedTree):
             drafter.text = prompt + timer.tokens
+        if run and decoder.graphs.captures == captures:
+            break
     check_text(model, timer.tokens)
     return timer.speed, decoder.graphs
 
@@ -107,11 +111,14 @@ def trials(device):
         for name in DRAFTERS
     }
 
-    def passes(job, *arguments):
-        return dict(check=partial(job, device, *arguments, 2), time=partial(job, device, *arguments))
+    def passes(job, *arguments, layers=2):
+        return dict(check=partial(job, device, *arguments, layers), time=partial(job, device, *arguments))
 
     for name, trial in rows.items():
         yield trial(target={"share": 1 / 1.25}, **passes(time_ours, name))
         yield trial(contender="transformers", **passes(time_transformers, False))
-    for trial in rows.values() if device.type == "cuda" else ():
-        yield trial(contender="transformers, compiled", **passes(time_transformers, True))
+    if device.type == "cuda":
+        # It compiles for minutes, anew for each depth. So the check takes the whole model, if memory allows.
+        layers = None if torch.cuda.get_device_properties(device).total_memory > 64 << 30 else 2
+        for trial in rows.values():
+            yield trial(contender="transformers, compiled", **passes(time_transformers, True, layers=layers))

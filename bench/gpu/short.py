@@ -5,9 +5,12 @@ import importlib
 import json
 import os
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -50,15 +53,15 @@ class ShortRun:
             results.save(self.device, self.folder, {SECTION: self.rows})
             print(": ".join(filter(None, [entry["state"], trial.row, trial.contender, entry.get("why")])), flush=True)
 
-    def lanes(self, indices, apart=lambda trial: None):
-        """The trials that share a process."""
+    def lanes(self, state, apart):
+        """The indices of the trials in that state, grouped by the process that they share."""
         lanes = collections.defaultdict(list)
-        for index in indices:
-            trial = self.trials[index]
-            lanes[trial.family, trial.variables, apart(trial)].append(index)
+        for index, trial in enumerate(self.trials):
+            if self.entry(index)["state"] == state:
+                lanes[trial.family, trial.variables, apart(trial)].append(index)
         return list(lanes.values())
 
-    def run_lane(self, purpose, indices, deadline, **variables):
+    def run_lane(self, purpose, deadline, indices, **variables):
         """A trial that fails is lost, and a new process takes those after it."""
         left = collections.deque(indices)
         while left and time.monotonic() < deadline:
@@ -77,17 +80,21 @@ class ShortRun:
 
     def run(self, deadline):
         """Whether all of ours were right, and timed."""
-        began, indices = time.monotonic(), range(len(self.trials))
-        seconds = deadline - began
-        # A rival that is slow to compile must delay none of ours, nor the other rivals.
-        lanes = self.lanes(indices, lambda trial: (trial.is_ours, "compiled" in trial.contender))
-        one_thread = dict(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
-        with ThreadPoolExecutor(at_once(self.device)) as pool:
-            lanes.sort(key=lambda lane: not self.trials[lane[0]].is_ours)
-            list(
-                pool.map(lambda each: self.run_lane("check", each, began + CHECK_SHARE * seconds, **one_thread), lanes)
-            )
-        for lane in self.lanes(index for index in indices if self.entry(index)["state"] == "checked"):
-            is_last = self.trials[lane[0]].family == self.trials[-1].family
-            self.run_lane("time", lane, deadline if is_last else deadline - LAST_SHARE * seconds)
-        return all(self.entry(index)["state"] == "timed" for index in indices if self.trials[index].is_ours)
+        began, last = time.monotonic(), self.trials[-1].family
+        checked_by, others_by = began + CHECK_SHARE * (deadline - began), deadline - LAST_SHARE * (deadline - began)
+        with tempfile.TemporaryDirectory() as compiled:
+            variables = dict(TORCHINDUCTOR_CACHE_DIR=compiled)
+            one_thread = dict(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+            # A rival that is slow to compile must delay none of ours, nor the other rivals.
+            lanes = self.lanes("not reached", lambda trial: (trial.is_ours, "compiled" in trial.contender))
+            lanes.sort(key=lambda lane: not (self.trials[lane[0]].is_ours or self.trials[lane[0]].family == last))
+            with ThreadPoolExecutor(at_once(self.device)) as pool:
+                list(pool.map(partial(self.run_lane, "check", checked_by, **variables, **one_thread), lanes))
+
+            for choice in Path(compiled).rglob("*.best_config"):  # tuned on a busy GPU, which would flatter us
+                choice.unlink()
+            lanes = self.lanes("checked", lambda trial: trial.is_ours or trial.family == last)
+            lanes.sort(key=lambda lane: (self.trials[lane[0]].family == last, not self.trials[lane[0]].is_ours))
+            for lane in lanes:
+                self.run_lane("time", deadline if self.trials[lane[0]].family == last else others_by, lane, **variables)
+        return all(self.entry(index)["state"] == "timed" for index, each in enumerate(self.trials) if each.is_ours)

@@ -69,7 +69,11 @@ STAGES = {
     "sparse": [on_cuda("mass"), on_cuda("attention_windows"), needing_gpu("test_sparse.py")],
     "loss": [on_cuda("loss"), needing_gpu("ops/test_loss_torch.py")],
     "systems": [needing_gpu("dream"), pytest("python_tests/pipeline", "-k", "cuda")],
-    "graphs": [[*needing_gpu("ops/test_torch.py"), "-k", "graph"], needing_gpu("gpu"), needing_gpu("runtime/test_graphs.py")],
+    "graphs": [
+        [*needing_gpu("ops/test_torch.py"), "-k", "graph"],
+        needing_gpu("gpu"),
+        needing_gpu("runtime/test_graphs.py"),
+    ],
     "engines": [
         needing_gpu("adapters"),
         pytest("python_tests/distributed", "-k", "nccl"),

@@ -112,10 +112,11 @@ def test_each_trial_runs_on_tiny_shapes(family, monkeypatch):
         assert "rates" in measured or (measured["eager"] > 0 and ("work" in measured) == trial.is_ours)
 
 
-def test_a_wrong_op_fails_its_check():
-    case = dataclasses.replace(plan.shrunk(plan.FAMILIES["attention"][2]), short=9)
+@pytest.mark.parametrize("fault", ["one row", "all, by less than the tolerance"])
+def test_a_wrong_op_fails_its_check(fault):
+    case = dataclasses.replace(plan.shrunk(plan.FAMILIES["attention"][2]), prefix=32_768, short=32_768)
     inputs, right = contenders.prepared(case, CPU)
-    wrong = right.index_fill(0, torch.tensor(5), 0)
+    wrong = right.index_fill(0, torch.tensor(5), 0) if fault == "one row" else right * 0.9
     with mock.patch.object(contenders, "prepared", return_value=(inputs, wrong)), pytest.raises(AssertionError):
         contenders.check_with_reference(case, CPU)
 
