@@ -5,9 +5,10 @@ import torch
 FLOAT8 = torch.float8_e4m3fn
 
 COMPILED = {
-    "head, 1 query": dict(queries=1),
+    "head, 10 queries": dict(queries=10),
     "head, 32 queries": dict(queries=32, everything=True),
     "head, 64 queries": dict(queries=64),
+    "head, 64 queries, mapped": dict(queries=64, everything=True, allowed=None, seeds=None, bias=None, scale=None),
     "head, 64 queries, all options": dict(queries=64, k=64, everything=True),
     "head, 64 queries, sampled": dict(queries=64, k=64, everything=True, allowed=None),
     "head, small": dict(queries=64, candidates=4096, depth=576, everything=True),

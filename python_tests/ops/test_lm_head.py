@@ -205,6 +205,15 @@ def test_the_widest_tile_matches_the_reference(backend):
     check(backend, random.Random(0), (hidden, weight / 16, 3), dict(rows=torch.randperm(1100)))
 
 
+@pytest.mark.native
+def test_queries_that_take_turns_in_a_gpus_workspace_match_the_reference(backend, monkeypatch):
+    if backend.is_gpu:
+        monkeypatch.setattr("specops._triton.lm_head.WORKSPACE_BYTES", 1)
+    hidden, weight = (torch.randint(-3, 4, (rows, 16)).bfloat16() for rows in (3, 2500))
+    options = dict(rows=torch.rand(3, 2500).argsort(), temperature=floats([0.5, 1, 2]))
+    check(backend, random.Random(0), (hidden, weight / 16, 5), options)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("queries", "all_rows", "depth"),

@@ -9,8 +9,8 @@ from torch import Tensor
 from specops._triton import lm_head_kernels as kernels
 from specops._triton.launching import Chip, Launch, dot_type, power_of_two, readable, result, stride_of
 
-WARPS_PER_SM = 8  # at up to 255 registers a thread
 SHARED_BYTES = 96 << 10  # one program fits on any chip, and two on an H100
+WORKSPACE_BYTES = 64 << 20  # queries take turns in it; one block of them may need more
 
 
 def _tiles(queries: int, hidden: Tensor, weight: Tensor, is_plain: bool, may_be_wide: bool) -> dict[str, int]:
@@ -59,35 +59,46 @@ def plan(
     layout = hidden.data_ptr(), weight.data_ptr(), hidden.stride(0), weight.stride(0), depth
     is_plain, best = not exact and not any(number % 16 for number in layout), max(power_of_two(k), 16)
     tiles = _tiles(1 if by_query else queries, hidden, weight, is_plain, may_be_wide)
+    # Two wide programs share a multiprocessor if their registers allow, so that one loads while the other sums.
+    is_light = tiles["BLOCK_N"] == 128 and chip.arch == 90 and all(each is None for each in (bias, scale, seeds))
+    tiles["warps_per_sm"] = 16 if is_light else 8
     tiles = chip.settings(
-        "summarise", tiles | {"warps_per_sm": WARPS_PER_SM}, types=(hidden.dtype, weight.dtype), plain=is_plain,
+        "summarise", tiles, types=(hidden.dtype, weight.dtype), plain=is_plain,
         wide=may_be_wide, by_query=by_query, best=best, queries=max(power_of_two(queries), 16),
         weight=(power_of_two(candidates), power_of_two(depth)),
     )  # fmt: skip
     together = 1 if by_query else tiles["BLOCK_M"]
-    blocks, row_tiles = triton.cdiv(queries, together), triton.cdiv(candidates, tiles["BLOCK_N"])
-    # The lists grow with the chip and with the results, and never with the vocabulary.
-    most_splits = max(1, tiles.pop("warps_per_sm") // tiles["num_warps"] * chip.multiprocessors // blocks)
-    splits = triton.cdiv(row_tiles, triton.cdiv(row_tiles, most_splits))
-    lists, sums = tokens.new_empty(queries, splits, k), lse.new_empty(queries, splits, 3)
+    row_tiles = triton.cdiv(candidates, tiles["BLOCK_N"])
+    programs = tiles.pop("warps_per_sm") // tiles["num_warps"] * chip.multiprocessors
+    # A multiple of 16, so that its size compiles nothing new.
+    width = 16 * triton.cdiv(row_tiles * (tiles["BLOCK_N"] + 1) + 3 * min(programs, row_tiles), 16)
+    at_once = min(max(WORKSPACE_BYTES // (4 * width * together), 1) * together, queries)
+    work = lse.new_empty(at_once, width)
 
     lookup = stride_of(rows) if by_query else 0, stride_of(rows, -1), stride_of(token_ids)
     keys = temperature, seeds, positions
     args = (
-        hidden, readable(chip, weight), rows, token_ids, bias, scale, allowed, *keys, lists, sums,
+        hidden, readable(chip, weight), rows, token_ids, bias, scale, allowed, *keys, work,
         hidden.stride(0), weight.stride(0), *lookup, stride_of(bias), stride_of(scale), stride_of(allowed),
-        stride_of(allowed, 1), *map(stride_of, keys),
-        queries, candidates, len(weight), 0 if allowed is None else 32 * allowed.shape[1], k,
+        stride_of(allowed, 1), *map(stride_of, keys), width,
     )  # fmt: skip
-    options = {"DEPTH": depth, "QUERIES": together, "BEST": best, "DOT": dot, **tiles, "maxnreg": 255}
-    merge_args = (
-        lists, sums, rows, token_ids, *keys, tokens, logprobs, lse, entropy, noise,
-        *lookup, *map(stride_of, keys), stride_of(entropy), stride_of(noise), stride_of(noise, 1),
-        splits, len(weight), k,
+    sizes = candidates, len(weight), 0 if allowed is None else 32 * allowed.shape[1]
+    options = {"DEPTH": depth, "QUERIES": together, "DOT": dot, **tiles, "maxnreg": 128 if is_light else 255}
+    select_args = (
+        work, rows, token_ids, *keys, tokens, logprobs, lse, entropy, noise,
+        *lookup, *map(stride_of, keys), stride_of(entropy), stride_of(noise), stride_of(noise, 1), width,
     )  # fmt: skip
-    # One warp, so that a turn of the merge needs no barrier.
-    merge_options = {"SPLITS": max(power_of_two(splits), 32), "BEST": best, "num_warps": 1}
-    return (tokens, logprobs, lse), [
-        Launch(kernels.summarise, (blocks, splits), args, options),
-        Launch(kernels.merge, (queries,), merge_args, merge_options),
-    ]
+    select_options = {
+        "BLOCK_N": tiles["BLOCK_N"], "TILES": max(power_of_two(row_tiles), 1024), "SPLITS": power_of_two(programs),
+        "BEST": best, "num_warps": 1,  # so that a turn waits for no other warp
+    }  # fmt: skip
+    launches = []
+    for done in range(0, queries, at_once):
+        count = min(at_once, queries - done)
+        blocks = triton.cdiv(count, together)
+        splits = triton.cdiv(row_tiles, triton.cdiv(row_tiles, max(programs // blocks, 1)))
+        launches += [
+            Launch(kernels.summarise, (blocks, splits), (*args, done, queries, *sizes), options),
+            Launch(kernels.select, (count,), (*select_args, done, candidates, splits, len(weight), k), select_options),
+        ]
+    return (tokens, logprobs, lse), launches

@@ -10,8 +10,6 @@ from specops._triton.shared_kernels import fixed_key, gumbel, widen
 
 INF = tl.constexpr(float("inf"))
 NO_RANK = tl.constexpr(-(2**63))
-LEAST_RANK = tl.constexpr(-0x7F7FFFFF << 32)  # of a finite score
-MOST_RANK = tl.constexpr(2**63 - 1)
 
 
 @triton.jit
@@ -73,26 +71,48 @@ def _products(hidden_rows, live, weight_rows, needed, DEPTH: tl.constexpr, BLOCK
 
 
 @triton.jit
-def _best_of(scores, candidates):
-    top = tl.max(scores, 1)
-    earliest = tl.min(tl.where(scores == top[:, None], candidates[None, :], 0x7FFFFFFF), 1)
-    return tl.where(top > -INF, _rank(top, earliest), NO_RANK), earliest
+def _parts(work, query, width, candidates, BLOCK_N: tl.constexpr):
+    """A query's share of the workspace: its scores, the best score of each tile, and three sums for each split."""
+    tiles, scores = tl.cdiv(candidates, BLOCK_N), work + query * width
+    return scores, scores + tiles * BLOCK_N, scores + tiles * (BLOCK_N + 1)
 
 
 @triton.jit
-def _keep_best(kept, scores, candidates):
-    """Moves each query's best into `kept` for as long as they beat its worst: after the first tile, few do."""
-    best, candidate = _best_of(scores, candidates)
-    worst = tl.min(kept, 1)
-    while tl.max((best > worst).to(tl.int32)) > 0:
-        kept = tl.where(kept == worst[:, None], tl.maximum(best, worst)[:, None], kept)
-        scores = tl.where(candidates[None, :] == candidate[:, None], -INF, scores)
-        best, candidate = _best_of(scores, candidates)
-        worst = tl.min(kept, 1)
-    return kept
+def _ranks_at(scores, places, end):
+    values = tl.load(scores + places, mask=(places >= 0) & (places < end), other=-INF)
+    return tl.where(values > -INF, _rank(values, places), NO_RANK)
 
 
-SIZES = ["queries", "candidates", "all_rows", "allowed_tokens", "k", "list_stride", "allowed_stride"]
+@triton.jit
+def _highest(ranks):
+    """By halves, since a warp reduces 32 bits in one instruction and 64 in ten shuffles."""
+    high = (ranks >> 32).to(tl.int32)
+    top = tl.max(high)
+    return (top.to(tl.int64) << 32) | tl.max(tl.where(high == top, ranks.to(tl.int32), 0)).to(tl.int64)
+
+
+@triton.jit
+def _tournament(scores, end, starts, k, STEP: tl.constexpr, LENGTH: tl.constexpr, BEST: tl.constexpr):
+    """The best `k` ranks, falling, in lists of LENGTH scores that are STEP apart.
+
+    It holds each list's best. A turn reads only the winner's list again, from the first-level cache.
+    """
+    PIECE: tl.constexpr = 512 // starts.shape[0]
+    heads = tl.full(starts.shape, NO_RANK, tl.int64)
+    for first in tl.range(0, tl.minimum(LENGTH, tl.cdiv(end, STEP)), PIECE, num_stages=1):
+        places = starts[None, :] + (first + tl.arange(0, PIECE))[:, None] * STEP
+        heads = tl.maximum(heads, tl.max(_ranks_at(scores, places, end), 0))
+    best = tl.full((BEST,), NO_RANK, tl.int64)
+    for turn in tl.range(k, num_stages=1):
+        winner = _highest(heads)
+        start = _unrank(winner)[1].to(tl.int32) & (-1 - (LENGTH - 1) * STEP)
+        ranks = _ranks_at(scores, start + tl.arange(0, LENGTH) * STEP, end)
+        heads = tl.where(heads == winner, _highest(tl.where(ranks < winner, ranks, NO_RANK)), heads)
+        best = tl.where(tl.arange(0, BEST) == turn, winner, best)
+    return best
+
+
+SIZES = ["done", "queries", "candidates", "all_rows", "allowed_tokens", "list_stride", "allowed_stride"]
 BOTH_READ = ["rows", "token_ids", "temperature", "seeds", "positions"]
 QUERY_STRIDES = ["temperature_stride", "seed_stride", "position_stride"]  # 0 for one query
 RESULT_STRIDES = ["entropy_stride", "noise_stride", "noise_step"]
@@ -102,20 +122,20 @@ RESULT_STRIDES = ["entropy_stride", "noise_stride", "noise_step"]
     do_not_specialize=[*SIZES, *QUERY_STRIDES], do_not_specialize_on_alignment=[*BOTH_READ, "bias", "scale", "allowed"]
 )
 def summarise(
-    hidden, weight, rows, token_ids, bias, scale, allowed, temperature, seeds, positions, lists, sums,
+    hidden, weight, rows, token_ids, bias, scale, allowed, temperature, seeds, positions, work,
     hidden_stride, weight_stride, list_stride, row_stride, id_stride, bias_stride, scale_stride, allowed_stride,
     word_stride, temperature_stride, seed_stride, position_stride,
-    queries, candidates, all_rows, allowed_tokens, k,
+    width, done, queries, candidates, all_rows, allowed_tokens,
     DEPTH: tl.constexpr, QUERIES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BEST: tl.constexpr, DOT: tl.constexpr,
+    DOT: tl.constexpr,
 ):  # fmt: skip
     """Grid: blocks of QUERIES queries, splits. A split takes every n-th tile, so that all get some of each group.
 
-    It leaves each query's best `k` ranks, falling, in `lists[M, splits, k]`; and in `sums[M, splits, 3]` the top
-    score, the sum of the weights (NaN after a NaN score), and the sum of each weight times its logarithm.
+    It selects nothing, and fills the workspace for the queries from `done` on. A split's sums are its top score, the
+    sum of its weights (NaN after a NaN score), and the sum of each weight times its logarithm.
     """
     split, splits = tl.program_id(1), tl.num_programs(1)
-    first_query = tl.program_id(0).to(tl.int64) * QUERIES
+    first_query = done + tl.program_id(0).to(tl.int64) * QUERIES
     live = (tl.arange(0, BLOCK_M) < QUERIES) & (first_query + tl.arange(0, BLOCK_M) < queries)
     query = tl.where(live, first_query + tl.arange(0, BLOCK_M), first_query)
     if rows is not None:
@@ -124,12 +144,10 @@ def summarise(
     if seeds is not None:
         key = fixed_key(tl.load(seeds + query * seed_stride), tl.load(positions + query * position_stride))
 
-    # Empty places differ, so that one is filled at a time. Places past k are never the worst.
-    places = tl.arange(0, BEST)[None, :] + tl.zeros((BLOCK_M, BEST), tl.int64)
-    kept = tl.where(places < k, places + NO_RANK, MOST_RANK)
+    all_scores, bests, sums = _parts(work, query - done, width, candidates, BLOCK_N)
     top = tl.full((BLOCK_M,), -INF, tl.float32)
     mass, weighted_logs = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    for first in tl.range(split * BLOCK_N, candidates, splits * BLOCK_N, num_stages=1):
+    for first in tl.range(split * BLOCK_N, candidates, splits * BLOCK_N, num_stages=1, disable_licm=True):
         candidate = first + tl.arange(0, BLOCK_N)
         row, token = _look_up(rows, row_stride, token_ids, id_stride, candidate, candidate < candidates, all_rows)
         needed = token >= 0
@@ -139,6 +157,7 @@ def summarise(
             words = (allowed + query * allowed_stride)[:, None] + (bit >> 5).to(tl.int64) * word_stride
             scored = ((tl.load(words, mask=live[:, None] & (bit >= 0), other=0) >> (bit & 31)) & 1) != 0
             needed = tl.max(scored.to(tl.int32), 0) > 0
+        best = tl.full((BLOCK_M,), -INF, tl.float32)
         if tl.max(needed.to(tl.int32)) > 0:
             scores = _products(
                 hidden + query * hidden_stride, live, weight + row * weight_stride, needed, DEPTH, BLOCK_K, DOT
@@ -151,7 +170,8 @@ def summarise(
             is_nan = scores != scores
             scores = tl.where(is_nan, -INF, scores)
 
-            new_top = tl.maximum(top, tl.max(scores, 1))
+            best = tl.max(scores, 1)
+            new_top = tl.maximum(top, best)
             shift = _log_weight(top, new_top, stretch)
             logs = _log_weight(scores, new_top[:, None], stretch[:, None])
             weights = tl.where(is_nan, float("nan"), tl.where(scores > -INF, tl.exp(logs), 0.0))
@@ -161,30 +181,29 @@ def summarise(
 
             if seeds is not None:
                 scores += gumbel(key[:, None], token[None, :]) * tl.where(noisy, 1 / stretch, 0.0)[:, None]
-            kept = _keep_best(kept, scores, candidate)
+                best = tl.max(scores, 1)
+            tl.store(all_scores[:, None] + candidate[None, :], scores, mask=live[:, None])
+        tl.store(bests + first // BLOCK_N, best, mask=live)
 
-    part = query * splits + split
-    tl.store(sums + part * 3, top, mask=live)
-    tl.store(sums + part * 3 + 1, mass, mask=live)
-    tl.store(sums + part * 3 + 2, weighted_logs, mask=live)
-    last = tl.full((BLOCK_M,), MOST_RANK, tl.int64)
-    for place in tl.range(k, num_stages=1):
-        last = tl.max(tl.where(kept < last[:, None], kept, NO_RANK), 1)
-        tl.store(lists + part * k + place, last, mask=live)
+    tl.store(sums + split * 3, top, mask=live)
+    tl.store(sums + split * 3 + 1, mass, mask=live)
+    tl.store(sums + split * 3 + 2, weighted_logs, mask=live)
 
 
 @triton.jit(
-    do_not_specialize=["splits", "all_rows", "k", "list_stride", *QUERY_STRIDES, *RESULT_STRIDES],
+    do_not_specialize=["done", "candidates", "splits", "all_rows", "k", "list_stride", *QUERY_STRIDES, *RESULT_STRIDES],
     do_not_specialize_on_alignment=[*BOTH_READ, "entropy", "noise"],
 )
-def merge(
-    lists, sums, rows, token_ids, temperature, seeds, positions, tokens, logprobs, lse, entropy, noise,
+def select(
+    work, rows, token_ids, temperature, seeds, positions, tokens, logprobs, lse, entropy, noise,
     list_stride, row_stride, id_stride, temperature_stride, seed_stride, position_stride, entropy_stride,
-    noise_stride, noise_step, splits, all_rows, k, SPLITS: tl.constexpr, BEST: tl.constexpr,
+    noise_stride, noise_step, width, done, candidates, splits, all_rows, k,
+    BLOCK_N: tl.constexpr, TILES: tl.constexpr, SPLITS: tl.constexpr, BEST: tl.constexpr,
 ):  # fmt: skip
-    """Grid: queries."""
-    query = tl.program_id(0).to(tl.int64)
-    part, is_part = query * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
+    """Grid: the queries from `done` on. The best `k` scores are in the `k` best tiles, so it reads no others."""
+    query = done + tl.program_id(0).to(tl.int64)
+    all_scores, bests, sums = _parts(work, query - done, width, candidates, BLOCK_N)
+    part, is_part = tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
     noisy, _, stretch = _tempering(temperature, temperature_stride, query)
     tops = tl.load(sums + part * 3, mask=is_part, other=-INF)
     masses = tl.load(sums + part * 3 + 1, mask=is_part, other=0.0)
@@ -201,23 +220,14 @@ def merge(
             entropy + query * entropy_stride, log_mass - tl.sum(weighted * fades + masses * (shifts * fades)) / mass
         )
 
-    # Each list's next rank is loaded a turn early, so that a turn waits for memory only if one list wins twice running.
-    places = tl.arange(0, BEST)
-    best = tl.full((BEST,), NO_RANK, tl.int64)
-    heads = tl.load(lists + part * k, mask=is_part, other=NO_RANK)
-    taken = tl.zeros((SPLITS,), tl.int32)
-    following = tl.load(lists + part * k + 1, mask=is_part & (taken + 1 < k), other=NO_RANK)
-    for place in tl.range(k, num_stages=1):
-        winner = tl.max(heads)
-        best = tl.where(places == place, winner, best)
-        won = is_part & (heads == winner)
-        taken += won.to(tl.int32)
-        heads = tl.where(won, following, heads)
-        following = tl.load(lists + part * k + taken + 1, mask=is_part & (taken + 1 < k), other=NO_RANK)
+    places, tiles = tl.arange(0, BEST), tl.cdiv(candidates, BLOCK_N)
+    best = _tournament(bests, tiles, tl.arange(0, 32), k, 32, TILES // 32, BEST)
+    chosen = tl.where(best > NO_RANK, _unrank(best)[1], -1).to(tl.int32)
+    best = _tournament(all_scores, candidates, chosen * BLOCK_N, k, 1, BLOCK_N, BEST)
 
     # After a NaN nothing is listed, and beside a score of +inf nothing finite.
     scores, candidate = _unrank(best)
-    listed = (best >= LEAST_RANK) & (scores >= tl.where(mass != mass, float("nan"), tl.where(top < INF, -INF, INF)))
+    listed = (best > NO_RANK) & (scores >= tl.where(mass != mass, float("nan"), tl.where(top < INF, -INF, INF)))
     if rows is not None:
         rows += query * list_stride
     _, token = _look_up(rows, row_stride, token_ids, id_stride, candidate, listed, all_rows)
