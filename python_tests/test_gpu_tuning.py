@@ -49,8 +49,9 @@ def key_for(call):
 @pytest.mark.parametrize("kernel", CALLS)
 def test_planners_obey_each_setting(kernel):
     call = CALLS[kernel]()
-    if kernel == "multiply":  # so many heads that the programs for each depend on the setting
-        call = gpu_shapes.scan("gdn", requests=1, nodes=3, sizes=(16, 1, 128, 16))
+    if kernel == "multiply":  # a chain with so many groups that the programs for each depend on the setting
+        call = gpu_shapes.scan("gdn", requests=1, nodes=64, sizes=(16, 16, 128, 16))
+        call.arguments["mask"] = None
     default = planned(call)
     for name, values in tuning.CHOICES[kernel].items():
         plans = []
@@ -117,7 +118,7 @@ def sweep(calls, measure, seconds=60):
 @interpreted
 def test_the_sweep_combines_winners_and_the_planner_uses_them(monkeypatch):
     def clock(launches):
-        return launches[0].options["FORM"].block_rows.value / launches[0].options["num_warps"]
+        return launches[1].options["FORM"].block_rows.value / launches[1].options["num_warps"]
 
     monkeypatch.setitem(tuning.CHOICES, "multiply", {"block_rows": (32, 64), "num_warps": (2, 4, 8)})
     [search] = sweep({"tiny": CALLS["multiply"]}, clock)

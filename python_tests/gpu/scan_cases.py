@@ -20,10 +20,12 @@ COMPILED = {
         "fused": dict(fused=True),
         "beside prefills": dict(fused=True, flagged=True),
         "200 nodes": dict(nodes=200),
+        "300 nodes": dict(nodes=300),
         "decode": dict(nodes=1, masked=False, fused=True),
         "prefill": dict(nodes=512, masked=False),
         "float16": dict(dtype=torch.float16, stored=torch.float16),
         "float32": dict(dtype=torch.float32),
+        "tiny": dict(nodes=40, flagged=True, fused=True, sizes=(4, 2, 5, 3)),
         "widest": dict(nodes=512, masked=False, fused=True, dtype=torch.float32, sizes=(2, 1, 256, 256)),
     }.items()
     if (kind, name) != ("conv", "widest")

@@ -5,39 +5,55 @@ import pytest
 from python_tests.gpu import scan_cases
 from python_tests.gpu.tritons import SHARED_KB, TENSOR_MEMORY, needs_triton
 
+MATRIX_FORMS = ("mamba2", "gdn", "kda")
+TREES = [f"{kind}, 32 nodes" for kind in scan_cases.SCAN_SIZES]
+MAIN = [*TREES, "mamba2, fused", "gdn, fused"]
+
 # The most stack bytes for a thread. A scan takes seconds to compile, so only sm_90 gets every form.
-TREES = {"mamba1, 32 nodes": 0, "mamba2, 32 nodes": 0, "conv, 32 nodes": 0, "gdn, 32 nodes": 32, "kda, 32 nodes": 320}
-SCAN_SPILLS = {
-    80: TREES | {"mamba2, widest": 8192},
-    90: TREES | {
-        "mamba1, prefill": 0, "mamba2, fused": 0, "mamba2, float32": 0, "mamba2, prefill": 64, "gdn, decode": 0,
-        "gdn, fused": 64, "gdn, 200 nodes": 256, "gdn, prefill": 256, "mamba2, beside prefills": 64,
+SPILLS = {
+    80: {"gdn, 32 nodes": 32, "kda, 32 nodes": 32, "mamba2, widest": 8192},
+    90: dict.fromkeys(MAIN, 0) | {
+        "mamba1, prefill": 0, "mamba2, float32": 0, "mamba2, beside prefills": 64, "gdn, decode": 0,
+        "gdn, 200 nodes": 64, "gdn, 300 nodes": 32, "gdn, prefill": 64, "kda, tiny": 32,
     },
-    100: TREES,
+    100: dict.fromkeys(["mamba1, 32 nodes", "conv, 32 nodes"], 0) | dict.fromkeys(TREES[1:4], 64),
+    120: {"gdn, 32 nodes": 64},
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("arch", SCAN_SPILLS)
+@pytest.mark.parametrize("arch", SPILLS)
 def test_triton_scans_fit(triton, arch):
-    cases = triton.compile(scan_cases, arch, SCAN_SPILLS[arch])
-    for name, kernel in [(case, each) for case in cases for each in cases[case]]:
+    from bench.gpu_binaries import occupancy
+
+    cases = dict(triton.run("python_tests.gpu.inspecting", scan_cases.__name__, str(arch), *SPILLS[arch]))
+    for name, most in SPILLS[arch].items():
         kind, form = name.split(", ")
-        assert kernel["stack"] <= SCAN_SPILLS[arch][name], name
-        assert kernel["shared"] <= SHARED_KB[arch] * 1024, name
-        assert kernel["tensor memory"] <= TENSOR_MEMORY, name
-        assert kernel["tensor cores"] == (kind in ("mamba2", "gdn", "kda") and form != "decode"), name
-        assert kernel["asynchronous loads"] or kind not in ("mamba2", "gdn") or form != "32 nodes", name
+        for kernel in cases[name]:
+            assert kernel["stack"] <= most, name
+            assert kernel["shared"] <= SHARED_KB[arch] * 1024 and kernel["tensor memory"] <= TENSOR_MEMORY, name
+            assert kernel["tensor cores"] == (kind in MATRIX_FORMS and form not in ("decode", "300 nodes")), name
+            assert kernel["waits"] == kernel["starts early"], name
+        if name in MAIN and kind in MATRIX_FORMS:
+            relate, multiply = cases[name]
+            assert multiply["asynchronous loads"], name
+            # Every product of the second kernel is of the state's 64 rows, so none makes a pair or an inverse.
+            assert ({*relate["product rows"]}, {*multiply["product rows"]}) == ({32}, {64}), name
+            if arch == 90:
+                assert occupancy(32 * multiply["warps"], multiply["registers"], multiply["shared"])[1] >= 0.25, name
 
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("shape", "grid"),
+    ("kind", "shape", "grids"),
     [
-        (dict(), (33, 32, 1)),  # the last request is the padding
-        (dict(requests=1), (2, 32, 2)),  # only a small batch computes a head's pairs twice
-        (dict(nodes=512, masked=False), (33, 32, 2)),
-        (dict(requests=70_000, nodes=1, masked=False, sizes=(2, 1, 16, 16)), (70_001, 2)),
+        ("mamba2", dict(), [(33, 8, 1), (33, 64, 1)]),  # the last request is the padding
+        ("gdn", dict(), [(33, 16, 1), (33, 32, 2)]),
+        ("gdn", dict(requests=1, nodes=64, fused=True), [(2, 16, 2), (2, 32, 2)]),
+        ("gdn", dict(requests=1, nodes=4096, masked=False), [(2, 16, 75), (2, 32, 2)]),
+        ("kda", dict(sizes=(32, 16, 128, 128)), [(33, 32, 1), (33, 32, 2)]),  # its pairs hold a head's decays
+        ("gdn", dict(requests=70_000, nodes=1, masked=False, sizes=(2, 1, 16, 16)), [(70_001, 2)]),
+        ("gdn", dict(requests=1, nodes=257), [(2, 256)]),  # the pairs would outgrow the inputs
     ],
 )
-def test_a_scan_is_one_launch(shape, grid):
-    assert [launch.grid for launch in scan_cases.launches(90, "gdn", **shape)] == [grid]
+def test_pairs_are_made_once_a_group(kind, shape, grids):
+    assert [launch.grid for launch in scan_cases.launches(90, kind, **shape)] == grids

@@ -148,6 +148,29 @@ def test_many_tiles(backend, kind, shape, count):
     assert_near(layer.scan(backend, **batch), expected, F32)
 
 
+@pytest.mark.parametrize("kind", ["mamba2", "gdn", "kda"])
+def test_a_mask_may_be_far_wider_than_its_trees(backend, kind):
+    """Past 256 nodes, a GPU walks."""
+    check(backend, Layer(kind, 6, (2, 1, 16, 19)), **trees_of([[-1, 0, 0, 1, 2, 1]], max_nodes=257))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "masked"),
+    [("mamba2", (66, 1, 1, 16), True), ("gdn", (2, 1, 16, 19), True), ("kda", (2, 1, 16, 130), False)],
+)
+def test_no_result_depends_on_what_a_workspace_held(backend, monkeypatch, kind, sizes, masked):
+    count = 3 if kind == "mamba2" else 35
+    batch = trees_of([[(node - 1) // 2 for node in range(count)]]) if masked else chain(count)
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **kwargs):
+        tensor = new_empty(*args, **kwargs)
+        return tensor.fill_(NAN) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    check(backend, Layer(kind, count, sizes), **batch)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("masked", [True, False])
 def test_only_the_newest_nodes_need_their_queries(backend, kind, masked):
@@ -209,6 +232,11 @@ def test_a_repeated_token_keeps_the_solve_stable(backend, kind, dtype):
     layer = Layer(kind, 32, (1, 1, 16, 16), dtype, options=False)
     layer.nodes["k"][:], layer.nodes["beta"][:], layer.nodes["g"][:] = layer.nodes["k"][0].clone(), 1, 0
     check(backend, layer, **trees_of([range(-1, 31)]))
+
+
+@pytest.mark.parametrize("kind", ["gdn", "kda"])
+def test_keys_that_only_their_decay_keeps_stable_do_not_overflow(backend, kind):
+    check(backend, unit_layer(kind, [1.0] * 32, k=8, g=-6), **trees_of([range(-1, 31)]))
 
 
 @pytest.mark.parametrize("kind", RECURRENCES)

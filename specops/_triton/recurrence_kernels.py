@@ -42,9 +42,14 @@ def beta_of(betas, FORM: tl.constexpr):
 
 
 @triton.jit
-def inverse_norm(vectors, axis: tl.constexpr):
+def squares(vectors, axis: tl.constexpr):
     wide = vectors.to(tl.float32)
-    return tl.rsqrt(tl.sum(wide * wide, axis) + 1e-6)
+    return tl.sum(wide * wide, axis)
+
+
+@triton.jit
+def inverse_norm(summed_squares, FORM: tl.constexpr):
+    return tl.rsqrt(summed_squares + 1e-6) if FORM.l2norm else tl.full(summed_squares.shape, 1, tl.float32)
 
 
 @triton.jit
@@ -53,17 +58,26 @@ def all_columns(FORM: tl.constexpr):
 
 
 @triton.jit
+def rates_of(layer, heads, FORM: tl.constexpr):
+    """What multiplies a step to give its log-decay, where each head has one."""
+    rates = tl.full((), 1, tl.float32)
+    if layer.rates is not None:
+        rates = tl.load(layer.rates[0] + heads * layer.rates[1]).to(tl.float32)
+        if FORM.delta:
+            rates = -tl.exp(rates)
+    return rates
+
+
+@triton.jit
 def open_block(layer, head, part, FORM: tl.constexpr):
     head, rows = head.to(tl.int64), tl.cast(part, tl.int64) * FORM.block_rows + tl.arange(0, FORM.block_rows)
     columns, A, bias = all_columns(FORM), layer.rates, layer.biases
-    rates, biases = tl.full((), 1, tl.float32), tl.full((), 0, tl.float32)
+    biases = tl.full((), 0, tl.float32)
     if FORM.decay == "entry":
         inside = (rows < FORM.rows)[:, None] & (columns < FORM.columns)[None, :]
         rates = tl.load(A[0] + head * A[1] + rows[:, None] * A[2] + columns[None, :] * A[3], inside, 0.0).to(tl.float32)
-    elif A is not None:
-        rates = tl.load(A[0] + head * A[1]).to(tl.float32)
-        if FORM.delta:
-            rates = -tl.exp(rates)
+    else:
+        rates = rates_of(layer, head, FORM)
     if bias is not None:
         biases = _by_gate(bias[0] + head * bias[1], bias[2], rows, FORM)
     return head, rows, rates, biases
@@ -99,8 +113,7 @@ def _advance(h, inputs, node, layer, block, FORM: tl.constexpr):
     key, value = _vector(inputs.keys, node, head, FORM), _values(inputs.value_rows, node, head, rows, FORM)
     gates, betas = inputs.gates, inputs.betas
     step = step_of(_by_gate(gates[0] + node * gates[1] + head * gates[2], gates[3], rows, FORM), biases, layer, FORM)
-    if FORM.l2norm:
-        key *= inverse_norm(key, 0)
+    key *= inverse_norm(squares(key, 0), FORM)
     if FORM.decay == "head":
         h *= tl.exp(rates * step)
     elif FORM.decay == "column":
@@ -116,18 +129,17 @@ def _advance(h, inputs, node, layer, block, FORM: tl.constexpr):
 
 
 @triton.jit
-def read_state(state, slot, fresh, block, FORM: tl.constexpr):
-    """A block of the state, and its entries' addresses."""
-    head, rows, _, _ = block
-    columns = all_columns(FORM)[None, :]
-    entries = state[0] + slot * state[1] + head * state[2] + rows[:, None] * state[3] + columns * state[4]
-    return tl.load(entries, (rows < tl.where(fresh, 0, FORM.rows))[:, None] & (columns < FORM.columns), 0.0), entries
-
-
-@triton.jit
 def open_state(state, slot, fresh, last_inputs, run, was_chain, was_stride, layer, block, FORM: tl.constexpr):
     """A block of the state, once the `run`, if there is one, is committed to it."""
-    h, entries = read_state(state, slot, fresh, block, FORM)
+    head, rows, _, _ = block
+    # Loaded in halves, a row is spread over half as many threads, and a sum along it takes far fewer shuffles.
+    HALF: tl.constexpr = FORM.block_columns // 2
+    columns = tl.arange(0, HALF).to(tl.int64)[None, :]
+    entries = state[0] + slot * state[1] + head * state[2] + rows[:, None] * state[3] + columns * state[4]
+    is_read = (rows < tl.where(fresh, 0, FORM.rows))[:, None]
+    left = tl.load(entries, is_read & (columns < FORM.columns), 0.0)
+    right = tl.load(entries + tl.cast(state[4], tl.int64) * HALF, is_read & (columns + HALF < FORM.columns), 0.0)
+    h = tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), (FORM.block_rows, FORM.block_columns))
     if FORM.commits:
         starts, path, lengths, start_stride, path_stride, length_stride, path_step, max_len, last_rows = run
         request = tl.program_id(0).to(tl.int64)
@@ -144,8 +156,10 @@ def open_state(state, slot, fresh, last_inputs, run, was_chain, was_stride, laye
                 node = tl.where(follows, clamp(chosen, 0, room - 1), node)
             wide = _advance(wide, last_inputs, start + node, layer, block, FORM)
         h = wide.to(h.dtype)  # the scan sees what is stored
-        changed = block[1] < tl.where(fresh | (length > 0), FORM.rows, 0)
-        tl.store(entries, h, changed[:, None] & (all_columns(FORM) < FORM.columns)[None, :])
+        changed = (rows < tl.where(fresh | (length > 0), FORM.rows, 0))[:, None]
+        left, right = tl.split(tl.permute(tl.reshape(h, (FORM.block_rows, 2, HALF)), 0, 2, 1))
+        tl.store(entries, left, changed & (columns < FORM.columns))
+        tl.store(entries + tl.cast(state[4], tl.int64) * HALF, right, changed & (columns + HALF < FORM.columns))
     return h
 
 
@@ -158,9 +172,7 @@ def skips_of(skips, block, FORM: tl.constexpr):
 def _output(h, inputs, outputs, node, block, FORM: tl.constexpr):
     head, rows, _, _ = block
     query = _vector(outputs.queries, node, head, FORM)
-    y = tl.sum(h * query[None, :], 1) * outputs.scale
-    if FORM.l2norm:
-        y *= inverse_norm(query, 0)
+    y = tl.sum(h * query[None, :], 1) * outputs.scale * inverse_norm(squares(query, 0), FORM)
     if outputs.skips is not None:
         y += skips_of(outputs.skips, block, FORM) * _values(inputs.value_rows, node, head, rows, FORM)
     if outputs.z is not None:

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from specops._triton.launching import Chip, Launch, power_of_two
 from specops._triton.matrix_form_kernels import multiply
+from specops._triton.pair_kernels import relate
 from specops._triton.recurrence_kernels import walk
 from specops._triton.states import Trees, View, flat, view
 
-PROGRAMS_PER_SM = 3
+PROGRAMS_PER_SM = 9  # that share out the tiles of chains, to make their pairs
+MOST_WORDS = 8  # of the mask, in the matrix form: a tree's pairs grow with the square of its nodes
 
 Plan = tuple[Tensor, list[Launch]]
 Readout = tuple[Tensor, Tensor | None, Tensor | None, float]  # the queries, D, z and the scale
@@ -35,8 +37,8 @@ class Form(dict[str, Any]):
     rows: int
     columns: int
     exact: bool  # float32 activations
-    compiled: bool  # and not interpreted
     part: Any  # the type of a split operand's halves
+    overlaps: bool  # `multiply` starts before `relate` ends, by programmatic dependent launch
     commits: bool
     earlier_tiles: bool  # a tree may have several
     block_rows: int
@@ -47,7 +49,13 @@ class Form(dict[str, Any]):
     beta_sigmoid: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("heads", "rows", "block_rows", "nodes"):  # Triton 3.6 cannot put a plain int in a tuple
+        for name in (
+            "heads",
+            "rows",
+            "block_rows",
+            "block_columns",
+            "nodes",
+        ):  # Triton 3.6 cannot put a plain int in a tuple
             object.__setattr__(self, name, tl.constexpr(getattr(self, name)))
 
 
@@ -74,7 +82,18 @@ class Outputs(NamedTuple):
     z: View
     scale: float
     out: Tensor
-    writes: View  # the delta rule's, for a tree's later tiles
+    end: None = None
+
+
+class Work(NamedTuple):
+    """What `relate` leaves for `multiply`, for each node. node_tile_kernels.py has the layouts."""
+
+    by_query: Tensor
+    by_key: Tensor | None
+    solvers: Tensor | None
+    factors: Tensor
+    decays: Tensor | None  # KDA's, from the state to the node
+    writes: View  # the delta rule's, which `multiply` keeps for a tree's later tiles
     end: None = None
 
 
@@ -89,13 +108,30 @@ class Tiles(NamedTuple):
     warps: int
 
 
-def _tiles(decay: str, rows: int, columns: int, chains: bool, nodes_each: float) -> Tiles:
-    if decay == "entry" or (chains and nodes_each <= 2):  # a lone root has no use for a matrix form
-        block_columns = power_of_two(columns)
-        entries = 512 if decay == "entry" else 4096  # Mamba-1 keeps four states, in one warp where it can
+def _tiles(decay: str, rows: int, columns: int, words: int, nodes_each: float) -> Tiles:
+    chains = words == 0
+    if decay == "entry" or words > MOST_WORDS or (chains and nodes_each <= 2):  # a lone root has no use for pairs
+        block_columns = max(power_of_two(columns), 2)
+        # A tree's walk keeps four states, Mamba-1's in one warp where it can.
+        entries = 512 if decay == "entry" else 4096 if chains else 2048
         block_rows = min(max(entries // block_columns, 8), power_of_two(rows))
         return Tiles(block_rows, block_columns, 1, min(max(block_rows * block_columns // 512, 1), 4))
     return Tiles(min(max(power_of_two(rows), 16), 64), max(power_of_two(columns), 16), 16 if chains else 32, 4)
+
+
+def _work(form: Form, tiles: Tiles, words: int, values: Tensor) -> Work:
+    heads, by_column = values.shape[1], form.decay == "column"
+    pairs = heads if by_column else heads // form.group_size, tiles.nodes * max(words, 1)
+
+    def floats(*shape: int) -> Tensor:
+        return values.new_empty(len(values), *shape, dtype=torch.float32)
+
+    looks_back = form.delta and form.earlier_tiles
+    return Work(
+        floats(*pairs), floats(*pairs) if looks_back else None, floats(heads, tiles.nodes) if form.delta else None,
+        floats(heads, 4), floats(heads, tiles.block_columns) if by_column else None,
+        view(floats(*values.shape[1:])) if looks_back else None,
+    )  # fmt: skip
 
 
 def _plan(
@@ -106,44 +142,57 @@ def _plan(
     y = trees.outputs(now[1], out)
     if len(y) == 0 and not (last and len(trees.slots)):
         return y, []
-    return y, [_launch(chip, part, y, layer, now, last, readout, **rule) for part in trees.by_launch()]
+    parts = [_launches(chip, part, y, layer, now, last, readout, **rule) for part in trees.by_launch()]
+    return y, [launch for part in parts for launch in part]
 
 
-def _launch(
+def _launches(
     chip: Chip, trees: Trees, out: Tensor, layer: Layer, now: tuple[Tensor, ...], last: tuple[Any, ...],
     readout: Readout, **rule: bool,
-) -> Launch:  # fmt: skip
+) -> list[Launch]:  # fmt: skip
     (keys, values, gates), (queries, skips, z, scale) = now[:3], readout
     (_, heads, rows, columns), delta = trees.state.shape, len(now) == 4
     decay = "head" if gates.dim() == 2 else "column" if delta else "entry"
     exact = values.dtype == torch.float32
-    tiles = _tiles(decay, rows, columns, trees.mask is None, len(values) / trees.busy)
+    tiles = _tiles(decay, rows, columns, trees.words, len(values) / trees.busy)
     kernel = walk if tiles.nodes == 1 else multiply
     settings = chip.settings(
         kernel.__name__, {"block_rows": tiles.block_rows, "num_warps": tiles.warps, "programs_per_sm": PROGRAMS_PER_SM},
         types=(values.dtype, trees.state.dtype), decay=decay, delta=delta, commits=bool(last),
         state=(heads, rows, columns), **trees.shape(len(values)),
     )  # fmt: skip
+    is_tree = kernel is multiply and trees.mask is not None
+    overlaps = is_tree and decay == "head" and chip.arch >= 90
     form = Form(
-        decay, delta, heads, heads // keys.shape[1], rows, columns, exact, not chip.interpreted,
-        tl.float32 if chip.interpreted else tl.bfloat16, bool(last), trees.words > 1,
+        decay, delta, heads, heads // keys.shape[1], rows, columns, exact,
+        tl.float32 if chip.interpreted else tl.bfloat16, overlaps, bool(last), is_tree and trees.words > 1,
         settings["block_rows"], tiles.block_columns, tiles.nodes, **rule,
     )  # fmt: skip
-    writes = values.new_empty(values.shape, dtype=torch.float32) if delta and form.earlier_tiles else None
-    outputs = Outputs(view(queries), view(skips, 2), view(z), scale, out, view(writes))
+    inputs, outputs = _inputs(*now), Outputs(view(queries), view(skips, 2), view(z), scale, out)
     nodes, (starts, path, lengths, last_chain) = last[:-4], last[-4:] or (None,) * 4
-    args = (
-        view(trees.state), layer, _inputs(*now), outputs, _inputs(*nodes) if last else None,
+    tensors = view(trees.state), layer, inputs, outputs, _inputs(*nodes) if last else None
+    indices = (
         *trees.arguments(len(values)), *flat(starts, path, lengths, last_chain),
         *((0, 0) if path is None else (path.stride(1), path.shape[1])), len(nodes[0]) if last else 0,
     )  # fmt: skip
     blocks, options = triton.cdiv(rows, settings["block_rows"]), {"FORM": form, "num_warps": settings["num_warps"]}
     if kernel is walk:
-        return Launch(walk, (trees.programs, heads * blocks), args, options)
-    # A head's blocks share a tree's pairs, so they get programs of their own only to fill the chip.
-    filling = triton.cdiv(settings["programs_per_sm"] * chip.multiprocessors, trees.programs * heads)
-    sharing = blocks if trees.mask is None else filling
-    return Launch(multiply, (trees.programs, heads, min(blocks, sharing, 65535)), args, options)
+        return [Launch(walk, (trees.programs, heads * blocks), (*tensors, *indices), options)]
+
+    work = _work(form, tiles, trees.words, values)
+    groups = work.by_query.shape[1]
+    filling = triton.cdiv(settings["programs_per_sm"] * chip.multiprocessors, trees.busy * groups)
+    sharing = trees.words or min(len(values) // tiles.nodes + 1, filling)
+    # At 128 registers a quarter of the warps are resident, and at 192 `relate` leaves room for those that overlap it.
+    is_light = is_tree and not exact and chip.arch in (90, 100)  # other chips' products need more registers
+    relating = {"FORM": form, "num_warps": 2 if decay == "head" else 4}
+    relating |= {"maxnreg": 192 if is_light and overlaps and trees.words == 1 else 255}
+    options |= {"launch_pdl": overlaps, "maxnreg": 255 if not is_light else 128 if trees.words == 1 else 168}
+    relate_args = layer, inputs, outputs, work, *trees.arguments(len(values))
+    return [
+        Launch(relate, (trees.programs, groups, sharing), relate_args, relating),
+        Launch(multiply, (trees.programs, heads, blocks), (*tensors, work, *indices), options),
+    ]
 
 
 def plan_ssm(
