@@ -84,10 +84,16 @@ def on_gpu(op, *args, **kwargs):
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
 
 
+@contextlib.contextmanager
 def patching_once():
-    """The interpreter patches all of Triton's language anew at each call of a function, which is most of its time."""
+    """The interpreter patches all of Triton's language anew at each call of a function, which is most of its time.
+
+    This also mends its bfloat16, and the `tl.condition` of Triton 3.6's, which is always true.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
+
+    from python_tests import bfloat16
 
     patch, unpatched, modules = interpreter._patch_lang, tl.load, set()
 
@@ -98,7 +104,12 @@ def patching_once():
             modules.add(function.__module__)
             return patch(function)
 
-    return mock.patch.object(interpreter, "_patch_lang", patch_if_new)
+    with (
+        mock.patch.object(interpreter, "_patch_lang", patch_if_new),
+        mock.patch.object(tl.condition, "__bool__", lambda each: bool(each.condition), create=True),
+        bfloat16.as_on_a_gpu(),
+    ):
+        yield
 
 
 class Backend:
