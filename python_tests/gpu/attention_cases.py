@@ -6,29 +6,19 @@ from python_tests.gpu.compiling import indices
 
 FLOAT8 = torch.float8_e4m3fn
 
-EVERYTHING = dict(page_size=3, window=99, softcap=9.0, sinks=True, scales=True)  # the options that cost registers
-LOCAL = dict(window=0, windows=torch.empty(32, dtype=torch.int64), keep_first=4)
+EVERYTHING = dict(page_size=3, softcap=9.0, sinks=True, scales=True, flagged=True)  # the options that cost registers
 MLA = dict(dims=(576, 512), heads=(16, 1), mla=True)
 
-# Every row of the launcher's tile table, at its most rows.
 COMPILED = {
-    "decode": dict(nodes=1),
-    "prefill": dict(nodes=512, masked=False, dtype=torch.float16),
-    "8 nodes": dict(nodes=8, **EVERYTHING),
-    "16 nodes": dict(nodes=16, **EVERYTHING),
-    "32 nodes": EVERYTHING,
-    "beside prefills": dict(flagged=True, **EVERYTHING),
-    "narrow": dict(dims=(64, 64), heads=(15, 5), flagged=True, **EVERYTHING | LOCAL),
-    "float8, 8 nodes": dict(nodes=8, stored=FLOAT8, **EVERYTHING),
-    "float8": dict(stored=FLOAT8, **EVERYTHING),
-    "wide, 4 nodes": dict(nodes=4, dims=(256, 256), **EVERYTHING),
+    "16 nodes": dict(nodes=16),
+    "64 nodes": dict(nodes=64),
+    "narrow": dict(nodes=4, dims=(80, 64), heads=(15, 5), windows=torch.empty(4, dtype=torch.int64), **EVERYTHING),
+    "float8": dict(stored=FLOAT8, dtype=torch.float16, **EVERYTHING),
     "wide": dict(dims=(256, 256), **EVERYTHING),
     "mla": MLA,
-    "mla, 1 node": dict(**MLA, nodes=1),
-    "mla, float8": dict(**MLA, stored=FLOAT8, scales=True),
+    "mla, float8": dict(**MLA, stored=FLOAT8, **EVERYTHING),
     "widest": dict(dims=(576, 512), heads=(16, 1)),
     "unaligned": dict(dims=(100, 100), **EVERYTHING),
-    "float32, narrow": dict(dims=(64, 64), dtype=torch.float32, **EVERYTHING),
     "float32": dict(dtype=torch.float32, **EVERYTHING),
     "float32, mla": dict(**MLA, dtype=torch.float32),
 }

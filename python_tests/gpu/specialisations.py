@@ -33,6 +33,10 @@ if __name__ == "__main__":
         head_cases.launches(90, queries, 512, k=k, everything=True) for queries, k in [(1, 1), (2, 16), (16, 3)]
     ]
     plans["attention"] = [attention_cases.launches(90, prefix=64, **step) for step in steps]
+    growing = [dict(nodes=nodes, prefix=0, masked=False) for nodes in (1, 5, 9, 300)]  # prefills, and then trees
+    growing += [dict(nodes=2**depth, prefix=4**depth, window=depth % 2 * 99) for depth in range(8)]
+    for name, model in [("growing", {}), ("growing mla", attention_cases.MLA)]:
+        plans[name] = [[launch] for step in growing for launch in attention_cases.launches(90, **step, **model)]
     plans["mass"] = [mass_cases.launches(90, prefix=64, **step) for step in steps]
     plans["loss"] = [loss_cases.launches(90, "top_k", rows, 512, k=k) for rows, k in [(1, 1), (16, 16), (3, 5)]]
     print(json.dumps({name: compilations(each) for name, each in plans.items()}))

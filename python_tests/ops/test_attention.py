@@ -164,6 +164,69 @@ def test_a_long_prefix_is_split_and_merged(backend, window):
     check(backend, batch, rng, "tree", (2, 1), (16, 16), torch.float16, window=window, sinks=floats([3, -INF]))
 
 
+@pytest.fixture
+def hopper(backend, monkeypatch):
+    """Has the interpreter run what an H100 would, on fewer multiprocessors, with NaN in every workspace."""
+
+    def pretend(multiprocessors):
+        if backend.name == "triton":
+            from specops._triton import launching
+
+            monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, multiprocessors))
+            torch.use_deterministic_algorithms(True)  # which fills what `empty` gives
+
+    yield pretend
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("multiprocessors", "kind", "counts", "prefixes", "heads", "options"),
+    [
+        (40, "tree", [5, 1], [6000, 9], (4, 1), dict(sinks=floats([9, 0, -INF, 1]))),  # more parts than one merge step
+        (7, "any", [70, 0, 45, 66], [300, 5, 0, 21], (14, 2), dict(window=150, keep_first=20)),  # four lanes
+        (5, "causal", [500, 1], [7, 900], (3, 1), dict(window=300)),  # tiles that cost more and more, up to a limit
+        (3, "tree", [2, *[0] * 600, 3, 1], [400, *[9] * 600, 500, -1], (2, 2), {}),  # three chunks of requests
+    ],
+)
+def test_programs_share_tiles(backend, hopper, multiprocessors, kind, counts, prefixes, heads, options):
+    hopper(multiprocessors)
+    rng = random.Random(0)
+    batch = cases.paged_batch(counts, prefixes, 32, rng, padding=2)
+    check(backend, batch, rng, kind, heads, (16, 16), torch.bfloat16, **options)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("kind", "page_size", "dtype", "stored", "options"),
+    [
+        ("tree", 64, torch.bfloat16, None, {}),
+        ("any", 3, torch.float16, None, dict(window=150, keep_first=5, softcap=2.0, sinks=floats(range(16)))),
+        ("causal", 8, torch.bfloat16, FLOAT8, dict(k_scale=floats([0.5]), v_scale=floats([2]))),
+    ],
+)
+def test_the_latent_kernel(backend, hopper, monkeypatch, kind, page_size, dtype, stored, options):
+    hopper(5)
+    monkeypatch.setattr(cases, "padded_rows", lambda rows, rng: rows)  # unaligned queries get the general kernel
+    if backend.name == "triton":
+        monkeypatch.setattr("specops._triton.attention_kernels.attend", None)
+    rng = random.Random(0)
+    batch = cases.paged_batch([6, 1, 2], [270, 3, -1], page_size, rng, padding=1)
+    check(backend, batch, rng, kind, (16, 1), (576, 512), dtype, stored, "mla", **options)
+
+
+def test_a_gpu_rounds_weights_to_the_nearest_bfloat16(backend, hopper):
+    """The values nearly cancel, so the result shows how the second weight was rounded: down, or up, or not at all."""
+    hopper(1)
+    for score, value in [(-0.5, 155), (-0.75, 121)]:
+        keys, values = (floats(each).bfloat16().view(1, 2, 1, 1) for each in ([0, score], [-value, 256]))
+        arguments = torch.ones(1, 1, 1).bfloat16(), keys, values, ints([[0]]), ints([1]), ints([0, 1])
+        weight = torch.tensor(score).exp()
+        used = weight.bfloat16().float() if backend.is_gpu else weight
+        expected = (256 * used - value) / (1 + weight)
+        assert backend.tree_attention(*arguments)[0].item() == pytest.approx(expected.item(), rel=0.01, abs=1e-6)
+
+
 @pytest.mark.native
 def test_a_drafter_passes_only_its_newest_level(backend):
     rng = random.Random(0)

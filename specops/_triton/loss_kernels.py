@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from specops._triton.attention_kernels import LOG2_E
+from specops._triton.shared_kernels import LOG2_E
 
 INF = tl.constexpr(float("inf"))
 LN_2 = tl.constexpr(0.6931471805599453)

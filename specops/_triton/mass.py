@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import triton
 from torch import Tensor
 
-from specops._library import MAX_POSITIONS
 from specops._triton import mass_kernels as kernels
-from specops._triton.attention import LEAST_SPLIT, MAX_SPLITS, WARPS_PER_SM
+from specops._triton.attention import MAX_SPLITS, WARPS_PER_SM, mask_and_words
 from specops._triton.launching import Chip, Launch, dot_type, power_of_two, readable, result, stride_of
 from specops._triton.recipes import zeros
+
+LEAST_SPLIT = 128  # keys
 
 
 def _tiles(pairs: int, width: int, exact: bool, aligned: bool) -> dict[str, int]:
@@ -60,7 +61,7 @@ def plan(
     requests, group, positions = len(prefix_lens), heads // kv_heads, block_table.shape[1] * page_size
     blocks, capacity = triton.cdiv(positions, block), positions if pages else 0
     mass, entropy = result(out, 0, lse, requests, *[kv_heads] * by_head, blocks), result(out, 1, lse, rows, heads)
-    chain, has_window = None if mask is None else chain, window > 0 or windows is not None
+    mask, words = mask_and_words(mask, lse)
 
     exact, dot = dot_type(chip, q, k_cache)
     key_main = max(power_of_two(key_dim + 1) // 2, 16)
@@ -75,7 +76,7 @@ def plan(
         heads=power_of_two(requests * kv_heads),
     )  # fmt: skip
     if exact and key_dim > 128:
-        key_main, key_rest = 0, 0  # by pieces
+        key_main, key_rest = 0, 0  # by slices
 
     spare = tiles.pop("programs_per_sm") * chip.multiprocessors // max(requests * kv_heads, 1)
     longest = min(capacity, keep_first + window + rows) if window else capacity
@@ -90,15 +91,15 @@ def plan(
     args = (
         q, readable(chip, k_cache), lse, block_table, prefix_lens, cu_nodes, mask, chain, windows, weights, sinks,
         k_scale, sums, parts, *q.stride()[:2], *k_cache.stride()[:3], *lse.stride(), *block_table.stride(),
-        prefix_lens.stride(0), cu_nodes.stride(0), *((0, 0) if mask is None else mask.stride()),
+        prefix_lens.stride(0), cu_nodes.stride(0), *mask.stride(),
         *map(stride_of, (chain, windows, weights, sinks, k_scale)),
-        rows, pages, page_size, capacity, 0 if mask is None else mask.shape[1], min(window, MAX_POSITIONS),
-        min(keep_first, MAX_POSITIONS), width, float(key_dim**-0.5 if scale is None else scale), float(softcap),
+        rows, pages, page_size, capacity, words, min(window or capacity, capacity) if windows is None else 0,
+        min(keep_first, capacity), width, float(key_dim**-0.5 if scale is None else scale), float(softcap),
     )  # fmt: skip
     options = {
         "KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size if page_size.bit_count() == 1 else 0,
-        "KEY_DIM": key_dim, "KEY_MAIN": key_main, "KEY_REST": key_rest, "UNIT": unit, "HAS_WINDOW": has_window,
-        "KEEPS_FIRST": has_window and keep_first > 0, "HAS_SOFTCAP": softcap > 0, "DOT": dot, **tiles, "maxnreg": 255,
+        "KEY_DIM": key_dim, "KEY_MAIN": key_main, "KEY_REST": key_rest, "UNIT": unit,
+        "HAS_SOFTCAP": softcap > 0, "DOT": dot, **tiles, "maxnreg": 255,
     }  # fmt: skip
     launches = [Launch(kernels.weigh, (requests, kv_heads * teams, splits), args, options)] if rows and requests else []
     launches += [_add_up(sums, mass, blocks, block // unit)] if mass.numel() else []

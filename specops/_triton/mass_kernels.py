@@ -3,18 +3,9 @@
 import triton
 import triton.language as tl
 
-from specops._triton.attention_kernels import (
-    LOG2_E,
-    LOWEST,
-    _load_heads,
-    _low_bits,
-    _mask_bits,
-    _masked_kept,
-    _masked_reach,
-    _own_windows,
-    _scores_by_pieces,
-    _tanh,
-)
+from specops._triton.mask_kernels import find_reach, own_windows, seen_bits
+from specops._triton.shared_kernels import LOG2_E, LOWEST
+from specops._triton.tile_kernels import load_heads, scores_by_slices, tanh
 
 VANISHES = tl.constexpr(-200.0)  # 2 to this power is 0, and 0 times it is not NaN
 
@@ -30,20 +21,11 @@ def _own_tiles(tiles):
     return (tiles + tl.num_programs(2) - 1 - tl.program_id(2)) // tl.num_programs(2)
 
 
-@triton.jit
-def _seen_bits(base, kept, first, ends, mask_rows, word_stride, words, prefix, is_masked):
-    """What each row sees of the 32 positions from `base` on."""
-    bits = (_low_bits(kept - base) | ~_low_bits(first - base)) & _low_bits(ends - base)
-    if mask_rows is not None:  # noqa: SIM102
-        if is_masked:
-            bits &= _mask_bits(mask_rows, word_stride, words, base - prefix)
-    return bits
-
-
 @triton.jit(
     do_not_specialize=[
         "rows", "pages", "capacity", "words", "window", "keep_first", "width", "table_row_stride", "prefix_stride",
-        "cu_stride", "mask_row_stride", "chain_stride", "windows_stride", "weight_stride", "lse_row_stride",
+        "cu_stride", "mask_row_stride", "word_stride", "chain_stride", "windows_stride", "weight_stride",
+        "lse_row_stride",
     ],
     do_not_specialize_on_alignment=[
         "lse", "block_table", "prefix_lens", "cu_nodes", "mask", "chain", "windows", "weights", "sinks", "k_scale",
@@ -58,7 +40,7 @@ def weigh(
     rows, pages, any_page_size, capacity, words, window, keep_first, width, scale, softcap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, KEY_DIM: tl.constexpr,
     KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, UNIT: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, KEEPS_FIRST: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
     """Grid: requests, (KV head, team) pairs, splits. Teams take turns at tiles of rows, and splits at those of keys.
 
@@ -73,9 +55,9 @@ def weigh(
     if prefix < 0:
         return
     prefix = tl.minimum(prefix, capacity).to(tl.int32)
-    is_masked = tl.full((), mask is not None, tl.int1)
+    is_masked = words >= 0
     if chain is not None:
-        is_masked = tl.load(chain + request * chain_stride) == 0
+        is_masked &= tl.load(chain + request * chain_stride) == 0
     score_scale = scale / softcap if HAS_SOFTCAP else scale * LOG2_E
     if k_scale is not None:
         score_scale *= tl.load(k_scale + head * k_scale_stride).to(tl.float32)
@@ -93,26 +75,20 @@ def weigh(
             weight = tl.where(weight != 0, tl.load(weights + own * weight_stride).to(tl.float32), 0.0)
         live = weight != 0
 
-        # A row sees nothing from `kept` to `first`, nor from `ends` on.
-        row_window = window if windows is None else _own_windows(windows + own * windows_stride, capacity)
-        ends = tl.minimum(prefix + nodes + 1, capacity).to(tl.int32)
-        first = tl.maximum(ends - row_window, 0) if HAS_WINDOW else tl.zeros_like(ends)
-        kept, shared_end = tl.zeros_like(ends) + (keep_first if KEEPS_FIRST else 0), tl.min(ends)
-        mask_rows = None if mask is None else mask + own * mask_row_stride
-        if mask is not None:  # noqa: SIM102
-            if is_masked:
-                first, end = _masked_reach(mask_rows, word_stride, words, prefix, row_window, HAS_WINDOW)
-                ends, shared_end = tl.zeros_like(ends) + tl.minimum(end, capacity), prefix
-                if KEEPS_FIRST:
-                    kept = _masked_kept(mask_rows, word_stride, words, prefix, keep_first)
-        shared_first, ends = tl.max(first), tl.where(live, ends, 0)
+        row_window = window if windows is None else own_windows(windows + own * windows_stride, capacity)
+        reach = find_reach(
+            nodes.to(tl.int32), prefix, capacity, window < capacity, row_window, keep_first, is_masked,
+            mask + own * mask_row_stride, word_stride, words,
+        )  # fmt: skip
+        kept, first, ends = reach.kept, reach.first, tl.where(live, reach.ends, 0)
+        shared_first, shared_end = tl.max(first), tl.where(is_masked, prefix, tl.min(reach.ends))
         last_tile = _own_tiles(tl.cdiv(tl.max(ends), BLOCK_N))
         first_tile = tl.minimum(_own_tiles(tl.min(first) // BLOCK_N), last_tile)
         kept_tiles = tl.minimum(_own_tiles(tl.cdiv(tl.max(kept), BLOCK_N)), first_tile)
 
         q_rows = q + own * q_row_stride + q_heads * q_head_stride
-        q_main = _load_heads(q_rows, live, 0, KEY_MAIN, KEY_DIM, DOT) if KEY_MAIN > 0 else None
-        q_rest = _load_heads(q_rows, live, KEY_MAIN, KEY_REST, KEY_DIM, DOT) if KEY_REST > 0 else None
+        q_main = load_heads(q_rows, live, 0, KEY_MAIN, KEY_DIM, DOT) if KEY_MAIN > 0 else None
+        q_rest = load_heads(q_rows, live, KEY_MAIN, KEY_REST, KEY_DIM, DOT) if KEY_REST > 0 else None
         log_sums = tl.load(lse + own * lse_row_stride + q_heads * lse_head_stride, mask=live, other=-LOWEST)
         log_sums = tl.where(log_sums == float("-inf"), LOWEST, log_sums * LOG2_E)
         surprise = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -126,21 +102,20 @@ def weigh(
             page = tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64)
             k_rows = k_head + page * k_page_stride + (positions % page_size).to(tl.int64) * k_slot_stride
             if KEY_MAIN == 0:
-                scores = _scores_by_pieces(k_rows, q_rows, live, KEY_DIM)
+                scores = scores_by_slices(k_rows, q_rows, live, KEY_DIM)
             else:
-                stored = _load_heads(k_rows, None, 0, KEY_MAIN, KEY_DIM, DOT)
+                stored = load_heads(k_rows, None, 0, KEY_MAIN, KEY_DIM, DOT)
                 scores = tl.dot(stored, tl.trans(q_main), input_precision="tf32x3")
             if KEY_REST > 0:
-                stored = _load_heads(k_rows, None, KEY_MAIN, KEY_REST, KEY_DIM, DOT)
+                stored = load_heads(k_rows, None, KEY_MAIN, KEY_REST, KEY_DIM, DOT)
                 scores = tl.dot(stored, tl.trans(q_rest), scores, input_precision="tf32x3")
             scores *= score_scale
             if HAS_SOFTCAP:
-                scores = _tanh(scores) * (softcap * LOG2_E)
+                scores = tanh(scores) * (softcap * LOG2_E)
             logs = tl.where(live[None, :], _log_weights(scores, log_sums[None, :]), VANISHES)  # 0 * inf is NaN
             if (base < shared_first) | (base + BLOCK_N > shared_end):
                 for word in tl.static_range((BLOCK_N + 31) // 32):
-                    at = base + 32 * word
-                    bits = _seen_bits(at, kept, first, ends, mask_rows, word_stride, words, prefix, is_masked)
+                    bits = seen_bits(reach, base + 32 * word)
                     hidden = ((bits[None, :] >> (keys % 32)[:, None]) & 1) == 0
                     logs = tl.where(hidden & (keys // 32 == word)[:, None], VANISHES, logs)
             shares = tl.exp2(logs)

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from specops._triton import quantized_kernels as kernels
-from specops._triton.attention import MAX_SPLITS, WARPS_PER_SM, join_splits
+from specops._triton.attention import MAX_SPLITS, WARPS_PER_SM
 from specops._triton.launching import Chip, Launch, dot_type, power_of_two, result
 
 
@@ -27,6 +27,17 @@ def plan_quantize(
         "enable_fp_fusion": False,  # so that the codes are the CPU's
     }  # fmt: skip
     return None, [Launch(kernels.quantize, (len(targets), heads, (dim + tokens) // kernels.BAND.value), args, options)]
+
+
+def _join_splits(values: Tensor, lse: Tensor, splits: int, block_v: int) -> tuple[tuple[Tensor, Tensor], list[Launch]]:
+    """Where the splits store their results, and the launch that joins them, if there are several."""
+    if splits == 1:
+        return (values, lse), []
+    parts = lse.new_empty(splits, *values.shape), lse.new_empty(splits, *lse.shape)
+    value_dim, width = values.shape[2], min(block_v, 128)
+    options = {"VALUE_DIM": value_dim, "BLOCK_V": width, "MAX_SPLITS": 8 if splits <= 8 else MAX_SPLITS}
+    grid = lse.numel(), triton.cdiv(value_dim, width)
+    return parts, [Launch(kernels.merge_splits, grid, (*parts, values, lse, splits), options)]
 
 
 def plan_attention(
@@ -60,7 +71,7 @@ def plan_attention(
     columns = plane_table.shape[1] if pages else 0
     busy = max(triton.cdiv(rows * group, tiles["BLOCK_M"]), min(requests, rows)) * kv_heads
     splits = max(1, min(tiles.pop("programs_per_sm") * chip.multiprocessors // busy, columns, MAX_SPLITS))
-    parts, merges = join_splits(*results, splits, block_d)
+    parts, merges = _join_splits(*results, splits, block_d)
     args = (
         q, planes, plane_table, page_counts, cu_nodes, *parts, *q.stride()[:2], *planes.stride()[:2],
         *plane_table.stride(), page_counts.stride(0), cu_nodes.stride(0), rows, requests, pages, columns,

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from specops._triton.attention_kernels import LOG2_E, LOWEST, PIECE, _find_request, _tanh
+from specops._triton.shared_kernels import LOG2_E, LOWEST
+from specops._triton.tile_kernels import SLICE, tanh
 
 TOKENS = tl.constexpr(128)
 BAND = tl.constexpr(16)  # rows that one program quantises
@@ -105,16 +106,33 @@ def _read(words, scales, ROWS: tl.constexpr, DIM: tl.constexpr, BITS: tl.constex
 
 
 @triton.jit
-def _scores_by_pieces(q_rows, needed, record, keys, DIM: tl.constexpr, BITS: tl.constexpr):
-    """For float32 heads too wide for the registers: the queries are read again, a piece at a time."""
+def _scores_by_slices(q_rows, needed, record, keys, DIM: tl.constexpr, BITS: tl.constexpr):
+    """For float32 heads too wide for the registers: the queries are read again, a slice at a time."""
     scores = tl.zeros((q_rows.shape[0], keys.shape[0]), tl.float32)
-    for first in tl.range(0, DIM, PIECE, num_stages=3):
-        channels, words = first + tl.arange(0, PIECE), (first // 8 + tl.arange(0, PIECE // 8)) % (DIM // 8)
+    for first in tl.range(0, DIM, SLICE, num_stages=3):
+        channels, words = first + tl.arange(0, SLICE), (first // 8 + tl.arange(0, SLICE // 8)) % (DIM // 8)
         queries = tl.load(q_rows[:, None] + channels[None, :], needed[:, None] & (channels < DIM)[None, :], 0.0)
         k_words = record + 2 * (DIM + TOKENS) + keys[:, None] + (words * TOKENS)[None, :]
-        piece = _read(k_words, record + channels % DIM, DIM, DIM, BITS, tl.float32)
-        scores = tl.dot(queries.to(tl.float32), tl.trans(piece), scores, input_precision="tf32x3")
+        stored = _read(k_words, record + channels % DIM, DIM, DIM, BITS, tl.float32)
+        scores = tl.dot(queries.to(tl.float32), tl.trans(stored), scores, input_precision="tf32x3")
     return scores
+
+
+@triton.jit
+def _find_request(cu_nodes, cu_stride, requests, rows, tile, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Request b's tiles start at cu_nodes[b] * GROUP // BLOCK_M + b. The padding is one more request, the last."""
+    low, high = requests * 0, requests
+    while low < high:
+        middle = (low + high + 1) // 2
+        reached = tl.load(cu_nodes + middle.to(tl.int64) * cu_stride).to(tl.int64) * GROUP // BLOCK_M + middle <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle - 1)
+    request = low.to(tl.int64)
+    begin = tl.load(cu_nodes + request * cu_stride).to(tl.int64)
+    end = tl.load(cu_nodes + (request + 1) * cu_stride, mask=request < requests, other=rows).to(tl.int64)
+    begin = tl.minimum(tl.maximum(begin, 0), rows)
+    end = tl.minimum(tl.maximum(end, begin), rows)
+    return request, begin, end - begin, tile - (begin * GROUP // BLOCK_M + request)
 
 
 @triton.jit(
@@ -128,7 +146,10 @@ def attend_planes(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BITS: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """The grid and the results are those of attention_kernels.attend. Splits take whole pages."""
+    """Grid: tiles of (node, query head of the group) pairs, KV heads, and splits, which take whole pages.
+
+    `out` is `[splits, T, Hq, D]` and `lse` `[splits, T, Hq]`; each split is normalised by itself.
+    """
     request, begin, count, tile = _find_request(cu_nodes, cu_stride, requests, rows, tl.program_id(0), GROUP, BLOCK_M)
     if (tile < 0) | (tile * BLOCK_M >= count * GROUP):
         return
@@ -159,11 +180,11 @@ def attend_planes(
         page = tl.load(table_row + column.to(tl.int64) * table_stride)
         record = planes + tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64) * page_stride + head * head_stride
         if queries.dtype == tl.float32 and DIM > 128:
-            scores = _scores_by_pieces(q_rows, counts > 0, record, first + keys, DIM, BITS)
+            scores = _scores_by_slices(q_rows, counts > 0, record, first + keys, DIM, BITS)
         else:
             tile_keys = _read(record + first + k_words, record + channels % DIM, DIM, DIM, BITS, DOT)
             scores = tl.dot(queries, tl.trans(tile_keys), input_precision="tf32x3")
-        scores = _tanh(scores * (scale / softcap)) * (softcap * LOG2_E) if HAS_SOFTCAP else scores * (scale * LOG2_E)
+        scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E) if HAS_SOFTCAP else scores * (scale * LOG2_E)
         scores = tl.where((column < counts)[:, None], scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
@@ -175,3 +196,23 @@ def attend_planes(
     total /= tl.where(weight_sum == 0, 1.0, weight_sum)[:, None]
     tl.store(out + results[:, None] * DIM + channels[None, :], total, live[:, None] & (channels < DIM)[None, :])
     tl.store(lse + results, tl.where(is_padding & (split == 0), 0.0, (top + tl.log2(weight_sum)) / LOG2_E), live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    parts, part_lse, out, lse, splits, VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr, MAX_SPLITS: tl.constexpr
+):
+    """Joins the splits of one (row, head). A split whose lse is -inf stored no values."""
+    result, results = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    columns = tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
+    indices = tl.arange(0, MAX_SPLITS)
+    at = indices.to(tl.int64) * results + result
+    log_sums = tl.load(part_lse + at, mask=indices < splits, other=float("-inf"))
+    stored = (log_sums != float("-inf"))[:, None] & (columns < VALUE_DIM)[None, :]
+    values = tl.load(parts + at[:, None] * VALUE_DIM + columns[None, :], mask=stored, other=0.0)
+    top = tl.maximum(tl.max(log_sums), LOWEST)
+    weights = tl.exp(log_sums - top)
+    weight_sum = tl.sum(weights)
+    divisor = tl.where(weight_sum == 0, 1.0, weight_sum)
+    tl.store(out + result * VALUE_DIM + columns, tl.sum(values * weights[:, None], 0) / divisor, columns < VALUE_DIM)
+    tl.store(lse + result, tl.where(weight_sum == 0, float("-inf"), top + tl.log(divisor)), tl.program_id(1) == 0)

@@ -1,7 +1,19 @@
-"""Triton functions that belong to no one op: decoding float8, and the randomness of csrc/common/random.h."""
+"""Triton functions that belong to no one op: offsets, decoding float8, and the randomness of csrc/common/random.h."""
 
 import triton
 import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-3.0e38)  # not -inf, so that a row that has seen nothing yet subtracts a number
+
+
+@triton.jit
+def offset(index, stride):
+    """The 64-bit product of two numbers that are not negative. Told that, the compiler needs one instruction for it."""
+    stride = stride + 0
+    if stride.dtype == tl.int32:
+        stride = stride.to(tl.uint32)
+    return index.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
 
 
 @triton.jit
