@@ -164,8 +164,9 @@ SPECOPS_FORCE_INLINE void dot_tail(const float* x, const char* (&stored)[kColumn
   constexpr int kBytes = float_bytes(kType);
   char tails[kColumns][kDotStep * kBytes] = {};
   const char* padded[kColumns];
+  const int64_t bytes = lesser<int64_t>(depth - k, kDotStep) * kBytes;  // a bound that the compiler can see
   SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
-    for (int64_t at = 0; at < (depth - k) * kBytes; ++at) tails[j][at] = stored[j][k * kBytes + at];
+    for (int64_t at = 0; at < bytes; ++at) tails[j][at] = stored[j][k * kBytes + at];
     padded[j] = tails[j];
   }
   dot_step<kType, kPairs>(x, padded, 0, sums);
