@@ -5,9 +5,9 @@ import torch
 FLOAT8 = torch.float8_e4m3fn
 
 COMPILED = {
-    "head, 10 queries": dict(queries=10),
+    "head, 10 queries": dict(queries=10, listed=False),
     "head, 32 queries": dict(queries=32, everything=True),
-    "head, 64 queries": dict(queries=64),
+    "head, 64 queries": dict(queries=64, listed=False),
     "head, 64 queries, mapped": dict(queries=64, everything=True, allowed=None, seeds=None, bias=None, scale=None),
     "head, 64 queries, all options": dict(queries=64, k=64, everything=True),
     "head, 64 queries, sampled": dict(queries=64, k=64, everything=True, allowed=None),
@@ -23,7 +23,7 @@ COMPILED = {
 
 def launches(
     arch, queries=10, candidates=32768, depth=4096, k=10, dtype=torch.bfloat16, stored=None, by_query=False,
-    everything=False, **changes,
+    everything=False, listed=True, **changes,
 ):  # fmt: skip
     from specops._triton.launching import Chip
     from specops._triton.lm_head import plan
@@ -33,6 +33,7 @@ def launches(
         token_ids=by_row.long(), bias=by_row, scale=by_row, allowed=torch.empty(queries, 2, dtype=torch.int32),
         temperature=ids.float(), seeds=ids, positions=ids, entropy=ids.float(), noise=torch.empty(queries, k),
     )  # fmt: skip
-    rows = torch.empty(*[queries] * by_query, candidates, dtype=torch.int64)
-    hidden, weight = torch.empty(queries, depth, dtype=dtype), torch.empty(64, depth, dtype=stored or dtype)
+    rows = torch.empty(*[queries] * by_query, candidates, dtype=torch.int64) if listed else None
+    hidden = torch.empty(queries, depth, dtype=dtype)
+    weight = torch.empty(64 if listed else candidates, depth, dtype=stored or dtype)
     return plan(Chip(arch, 132), hidden, weight, k, rows=rows, **options | changes if everything else {})[1]

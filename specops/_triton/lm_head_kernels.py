@@ -39,8 +39,8 @@ def _tempering(temperature, stride, queries):
 
 @triton.jit
 def _log_weight(scores, top, stretch):
-    """Written so that scores of +inf share the mass, and so that a weight of 0 meets a finite logarithm."""
-    return tl.where(scores < top, tl.maximum((scores - top) * stretch, -1e30), 0.0)
+    """Written so that scores of +inf share the mass, a weight of 0 meets a finite logarithm, and a NaN stays."""
+    return tl.where(scores >= top, 0.0, tl.maximum((scores - top) * stretch, -1e30, tl.PropagateNan.ALL))
 
 
 @triton.jit
@@ -151,7 +151,7 @@ def summarise(
         candidate = first + tl.arange(0, BLOCK_N)
         row, token = _look_up(rows, row_stride, token_ids, id_stride, candidate, candidate < candidates, all_rows)
         needed = token >= 0
-        scored = live[:, None] & needed[None, :]
+        scored = needed[None, :]
         if allowed is not None:
             bit = tl.where(needed & (token < allowed_tokens), token, -1).to(tl.int32)[None, :]
             words = (allowed + query * allowed_stride)[:, None] + (bit >> 5).to(tl.int64) * word_stride
@@ -167,14 +167,12 @@ def summarise(
             if bias is not None:
                 scores += tl.load(bias + row * bias_stride, mask=needed, other=0.0).to(tl.float32)[None, :]
             scores = tl.where(scored, scores * shrink[:, None], -INF)
-            is_nan = scores != scores
-            scores = tl.where(is_nan, -INF, scores)
 
-            best = tl.max(scores, 1)
+            best = tl.max(tl.where(scores > -INF, scores, -INF), 1)
             new_top = tl.maximum(top, best)
             shift = _log_weight(top, new_top, stretch)
             logs = _log_weight(scores, new_top[:, None], stretch[:, None])
-            weights = tl.where(is_nan, float("nan"), tl.where(scores > -INF, tl.exp(logs), 0.0))
+            weights = tl.where(scores == -INF, 0.0, tl.exp(logs))
             fade = tl.exp(shift)
             weighted_logs = weighted_logs * fade + mass * (shift * fade) + tl.sum(weights * logs, 1)
             top, mass = new_top, mass * fade + tl.sum(weights, 1)
