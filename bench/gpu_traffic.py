@@ -41,20 +41,25 @@ def _planes(given, launches):
 
 
 def _head(given, launches):
-    summarise, merge = launches
+    summarise, select = launches
     row_tiles = math.ceil(len(given["weight"]) / summarise.options["BLOCK_N"])
     again = (summarise.grid[0] - 1) * size(given["weight"]) + (row_tiles - 1) * size(given["hidden"])
-    return 0, again + 2 * size(merge.args[:2])
+    # Every score is written, and only the best tiles' are read.
+    return 0, again + size(select.args[0]) * (1 + given["k"] / row_tiles)
 
 
 def _scan(given, launches):
-    [launch] = launches
-    form, state = launch.options["FORM"], size(given["state"])
-    blocks, multiplies = math.ceil(form.rows.value / form.block_rows.value), len(launch.grid) == 3
+    *relate, last_launch = launches
+    form, state = last_launch.options["FORM"], size(given["state"])
+    blocks = math.ceil(form.rows.value / form.block_rows.value)
     vectors = size([given.get(name) for name in ("B", "C", "q", "k")])
-    # Each head of a group reads its keys and queries for each block of rows, and the matrix form once more for pairs.
-    again = vectors * (form.group_size * (blocks + (launch.grid[2] if multiplies else 0)) - 1)
-    again += (len(given["slots"]) - 1) * size(given.get("A"))
+    # Each head of a group reads its keys and queries for each block of rows.
+    again = vectors * (form.group_size * blocks - 1) + (len(given["slots"]) - 1) * size(given.get("A"))
+    if relate:  # it reads them too, and what it writes is read for each block, the pairs by each head of their group
+        work = relate[0].args[3]
+        sharing = form.heads.value // work.by_query.shape[1]
+        again += vectors * form.group_size // sharing + size(work) * (1 + blocks)
+        again += size(work.by_query) * blocks * (sharing - 1)
     if not form.commits:
         return 0, again
     last = size([value for name, value in given.items() if name.startswith("last_")])
