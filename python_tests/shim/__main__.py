@@ -30,7 +30,7 @@ def build():
     # SSE2 is there only to be linked. It comes last, so that the linker keeps the others' inline functions.
     unused = {"sse2": isas.pop("sse2")} if "sse2" in isas else {}
     plan.compile_cpu_kernels(compiler, isas)
-    plan.compile_cpu_kernels([*build_plan.cxx(), *build_plan.cxx_flags("-Og")], unused)
+    plan.compile_cpu_kernels([*build_plan.cxx(), *build_plan.cxx_flags("-O0")], unused)
     return plan.link(build_plan.cxx(), [*build_plan.torch_link_flags(), *SANITIZERS], "_ops.so")
 
 
@@ -55,5 +55,5 @@ def environment():
 
 if __name__ == "__main__":
     # A sanitizer's report goes to the real stderr, just before it ends the process.
-    arguments = sys.argv[1:] or [str(HERE.parent / "ops"), "-q"]
+    arguments = sys.argv[1:] or [str(HERE.parent / "ops"), "-q", "--numprocesses=2", "--dist=worksteal"]
     os.execve(sys.executable, [sys.executable, "-m", "pytest", "--capture=sys", *arguments], environment())
