@@ -19,6 +19,7 @@ class Recorded(NamedTuple):
     grid: tuple
     threads: int
     shared: int
+    cluster: int
 
 
 def record(call, symbols):
@@ -28,7 +29,7 @@ def record(call, symbols):
     shim.configure(dry_run=True, multiprocessors=MULTIPROCESSORS)
     results = getattr(specops, call.op)(**call.arguments)
     return results, [
-        Recorded(symbols[field(2 * index)], grid, threads, field(2 * index + 1))
+        Recorded(symbols[field(2 * index)], grid, threads, field(2 * index + 1), shim.cluster_sizes()[index])
         for index, (grid, threads) in enumerate(shim.launches())
     ]
 

@@ -83,21 +83,28 @@ def _commit(given, launches):
     return sum(nodes.values()) * (1 - share) - size(state), again + (len(given["slots"]) - 1) * size(given.get("A"))
 
 
+def _reads(passes, launch, row):
+    """A row that fits its cluster's shared memory is read once."""
+    return 1 if launch.cluster * launch.shared > size(row) else passes
+
+
 def _rows(passes):
-    """For an op that needs some rows of the logits, and reads each `passes` times."""
+    """For an op that needs some rows of the logits, and makes `passes` over each."""
 
     def model(given, launches):
         logits = given["logits"]
         needed = len(PATH) * (len(given["cu_nodes"]) - 1) if "cu_nodes" in given else len(logits)
         read = len(logits) if len(launches) == 2 else needed  # two launches decide every node
-        return size(logits[needed:]), (passes * read - needed) * size(logits[0])
+        return size(logits[needed:]), (_reads(passes, launches[0], logits[0]) * read - needed) * size(logits[0])
 
     return model
 
 
-def _last_rows(given, _):
+def _last_rows(given, launches):
     last = size(given["logits"][: len(given["cu_nodes"]) - 1])
-    return size(given["logits"]) - last, last  # the peak, and a draw
+    return size(given["logits"]) - last, (
+        _reads(2, launches[-1], given["logits"][0]) - 1
+    ) * last  # the peak, and a draw
 
 
 def _loss_summaries(given, _):
