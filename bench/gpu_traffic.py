@@ -16,13 +16,22 @@ def size(*values):
 
 
 def _attention(given, launches):
-    attend, q, keys = launches[0], given["q"], given["k_cache"]
-    tiles, splits, requests = attend.options, attend.grid[2], len(given["prefix_lens"])
-    caches = size(keys, None if tiles["V_IS_K"] else given["v_cache"])
-    readers = math.ceil(len(q) / requests * tiles["GROUP"] / tiles["BLOCK_M"])
-    parts = 4 * splits * len(q) * q.shape[1] * (tiles["VALUE_DIM"] + 1) if splits > 1 else 0
-    unused = size(given["v_cache"]) if tiles["V_IS_K"] else 0
-    return unused, (readers - 1) * caches + (splits - 1) * size(q) + 2 * parts
+    """For requests of one size on 132 multiprocessors, shared out as `schedule_kernels.find_share` does."""
+    from specops._triton import schedule_kernels as schedule
+
+    options, q, requests = launches[0].options, given["q"], len(given["prefix_lens"])
+    is_latent = options.get("V_IS_K", True)
+    caches = size(given["k_cache"], None if is_latent else given["v_cache"])
+    readers = math.ceil(len(q) / requests * options["GROUP"] / options["BLOCK_M"])
+    tiles, keys = readers * requests * options["KV_HEADS"], int(given["prefix_lens"][0]) + len(q) // requests
+    total = tiles * (keys + schedule.START_COST.value)
+    rounds = max(total // schedule.LEAST_CROWDED_SHARE.value // 132, 1)
+    programs = min(launches[0].grid[0], rounds * 132, max(total // schedule.LEAST_SHARE.value, 1))
+    even = programs // tiles * tiles or math.ceil(tiles / math.ceil(tiles / programs))
+    programs = even if even * 16 >= programs * 15 else programs
+    cuts = (programs - math.gcd(programs, tiles)) / tiles  # for each tile
+    parts = 4 * (cuts + min(cuts, 1)) * len(q) * q.shape[1] * (options["VALUE_DIM"] + 1)
+    return size(given["v_cache"]) if is_latent else 0, (readers - 1) * caches + cuts * size(q) + 2 * parts
 
 
 def _mass(given, launches):

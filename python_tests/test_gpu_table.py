@@ -33,10 +33,10 @@ def test_instructions(sass, load, tensor):
 
 
 def test_attention_counts_keys_read_again_and_its_workspace():
-    call = gpu_shapes.attention(1, 16, mla=True, prefix=240, heads=(2, 1))
+    call = gpu_shapes.attention(1, 16, mla=True, prefix=176, heads=(2, 1))
     results, launches = call.plan(Chip(80, 132))
-    assert (launches[0].options["BLOCK_M"], launches[0].grid[2]) == (16, 2)  # two tiles of rows, and two splits
-    keys, q, out, lse, indices = 256 * 576 * 2, 32 * 576 * 2, 32 * 512 * 2, 32 * 4, 4 * (16 + 1 + 2 + 16)
+    assert launches[0].options["BLOCK_M"] == 16  # two tiles of rows, each with the keys for two programs
+    keys, q, out, lse, indices = 192 * 576 * 2, 32 * 576 * 2, 32 * 512 * 2, 32 * 4, 4 * (12 + 1 + 2 + 16)
     least = keys + q + out + lse + indices
     assert traffic(call, results, launches) == (least + keys + q + 2 * 2 * (2 * out + lse), least)
 

@@ -74,7 +74,7 @@ def plan(
     if rows == 0:
         return (values, lse), []
 
-    exact, dot = dot_type(chip, q, k_cache, v_cache)
+    exact, dot = dot_type(q, k_cache, v_cache)
     # A head is cut into two powers of two, so that 576 costs 512 + 64 and not 1,024.
     key_main = max(power_of_two(key_dim + 1) // 2, 16)
     key_rest = max(power_of_two(key_dim - key_main), 16) if key_dim > key_main else 0

@@ -83,11 +83,11 @@ def stride_of(tensor: Tensor | None, dim: int = 0) -> int:
     return 0 if tensor is None or tensor.numel() == 1 else tensor.stride(dim)
 
 
-def dot_type(chip: Chip, activations: Tensor, *stored: Tensor) -> tuple[bool, Any]:
+def dot_type(activations: Tensor, *stored: Tensor) -> tuple[bool, Any]:
     """Whether products need float32, and their operands' type. 8-bit values widen exactly to either 16-bit type."""
     own = activations.dtype
     exact = own == torch.float32 or any(tensor.dtype != own and tensor.itemsize > 1 for tensor in stored)
-    return exact, tl.float32 if exact or (chip.interpreted and own == torch.bfloat16) else _DOT_TYPES[own]
+    return exact, tl.float32 if exact else _DOT_TYPES[own]
 
 
 def readable(chip: Chip, stored: Tensor) -> Tensor:

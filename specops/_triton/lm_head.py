@@ -52,7 +52,7 @@ def plan(
 
     by_query = rows is not None and rows.dim() == 2
     candidates = len(weight) if rows is None else rows.shape[-1]
-    exact, dot = dot_type(chip, hidden, weight)
+    exact, dot = dot_type(hidden, weight)
     needs_registers = allowed is not None or (seeds is not None and (weight.itemsize == 1 or chip.arch >= 100))
     may_be_wide = not needs_registers and candidates >= 128 * chip.multiprocessors
     # Triton specialises on multiples of 16, and on nothing smaller. Otherwise each value is loaded by itself.

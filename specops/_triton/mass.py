@@ -63,7 +63,7 @@ def plan(
     mass, entropy = result(out, 0, lse, requests, *[kv_heads] * by_head, blocks), result(out, 1, lse, rows, heads)
     mask, words = mask_and_words(mask, lse)
 
-    exact, dot = dot_type(chip, q, k_cache)
+    exact, dot = dot_type(q, k_cache)
     key_main = max(power_of_two(key_dim + 1) // 2, 16)
     key_rest = max(power_of_two(key_dim - key_main), 16) if key_dim > key_main else 0
     layout = [number for tensor in (q, k_cache) for number in (tensor.data_ptr(), *tensor.stride()[:-1])]

@@ -57,7 +57,7 @@ def plan_attention(
     results = result(out, 0, q, *q.shape), result(out, 1, q, rows, heads, dtype=torch.float32)
     if rows == 0:
         return results, []
-    group, block_d, (exact, dot) = heads // kv_heads, power_of_two(dim), dot_type(chip, q)
+    group, block_d, (exact, dot) = heads // kv_heads, power_of_two(dim), dot_type(q)
     is_heavy = exact or block_d > 128
     pairs = power_of_two(triton.cdiv(rows, max(requests, 1)) * group)
     block_m = min(max(pairs, 16), 16 if is_heavy else 64 if chip.arch in (90, 100) else 32)  # more would spill

@@ -17,6 +17,7 @@ CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "BLOCK_M": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64, 128), "num_warps": (4, 8), "num_stages": (3, 5, 7),
         "programs_per_sm": (1, 2, 3, 4),
     },
+    "attend_latent": {"enabled": (0, 1)},  # 0 gives MLA the general kernel, as on other chips
     "weigh": {
         "BLOCK_M": (16, 32, 64), "BLOCK_N": (32, 64, 128), "num_warps": (4, 8), "num_stages": (3, 5, 7),
         "programs_per_sm": (1, 2, 3, 4),
