@@ -1,7 +1,9 @@
 """What the short run checks and times, in order of value. A CPU rehearses it on tiny shapes."""
 
+import contextlib
 import dataclasses
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -50,10 +52,21 @@ FAMILIES = {
     "long context": main_cases("merge_attention", "quantized_attention", "kv_quantize", "attention_mass"),
 }
 
-# Kernels that stay for older GPUs, by family: a name, and the variables that force them.
-OLDER_KERNELS = {
-    "verify": {"no clusters": {"SPECOPS_MAX_CLUSTER": "1"}, "clusters of 8": {"SPECOPS_MAX_CLUSTER": "8"}},
-}
+# For a kernel that stays for older GPUs: the variables that force it.
+CLUSTERS = {"no clusters": (("SPECOPS_MAX_CLUSTER", "1"),), "clusters of 8": (("SPECOPS_MAX_CLUSTER", "8"),)}
+
+
+@contextlib.contextmanager
+def without_mla_kernel(device):
+    from bench import gpu_tune
+    from specops._triton import launching
+
+    chip = launching.find_chip(device)
+    forced = gpu_tune.Trial(chip.arch, chip.multiprocessors, changes={"enabled": 0})
+    with mock.patch.object(launching, "find_chip", lambda _: forced), mock.patch.object(launching, "_recipes", {}):
+        contenders.prepared.cache_clear()
+        yield
+        contenders.prepared.cache_clear()
 
 
 def target_of(case):
@@ -90,8 +103,11 @@ def trials_of(family, case, device):
         time=partial(time_op, case, None, device),
     )
     yield trial(**ours)
-    for name, variables in OLDER_KERNELS.get(family, {}).items():
-        yield trial(contender=f"{OURS}, {name}", variables=tuple(variables.items()), **ours)
+    for name, variables in CLUSTERS.items() if family == "verify" else ():
+        yield trial(contender=f"{OURS}, {name}", variables=variables, **ours)
+    if family == "MLA" and device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
+        general = {purpose: without_mla_kernel(device)(job) for purpose, job in ours.items()}
+        yield trial(contender=f"{OURS}, the general kernel", **general)
     for rival in contenders.rivals_of(case, device):
         if not rival.absence():
             check = torch.inference_mode()(partial(contenders.checked_job, case, rival, device))

@@ -19,9 +19,15 @@
 #include <arm_neon.h>
 #endif
 
+#ifdef __SANITIZE_ADDRESS__  // with a check at each access, the register tiles would take minutes to compile
+#define SPECOPS_FORCE_INLINE inline
+#define SPECOPS_INLINE_LAMBDA
+#define SPECOPS_UNROLL
+#else
 #define SPECOPS_FORCE_INLINE inline __attribute__((always_inline))
 #define SPECOPS_INLINE_LAMBDA __attribute__((always_inline))
 #define SPECOPS_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 // Each instruction set has its own namespace, so that the linker never gives one's code to another.
 namespace specops::SPECOPS_ISA {

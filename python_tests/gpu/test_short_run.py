@@ -18,6 +18,7 @@ from bench import contenders, report, results, tables, timing
 from bench.gpu import loop, plan
 from bench.gpu.processes import ROOT, Log, Process
 from bench.gpu.stages import stages
+from python_tests.gpu.tritons import needs_triton
 from python_tests.ops.cases import OPS
 
 CPU = torch.device("cpu")
@@ -119,6 +120,21 @@ def test_a_wrong_op_fails_its_check(fault):
     wrong = right.index_fill(0, torch.tensor(5), 0) if fault == "one row" else right * 0.9
     with mock.patch.object(contenders, "prepared", return_value=(inputs, wrong)), pytest.raises(AssertionError):
         contenders.check_with_reference(case, CPU)
+
+
+@needs_triton
+def test_on_hopper_mla_races_the_general_kernel(monkeypatch):
+    from bench import gpu_shapes
+    from specops._triton import launching
+
+    def kernel_used(*_):
+        return gpu_shapes.attention(1, 4, mla=True, prefix=16).plan(launching.find_chip(None))[1][0].kernel.__name__
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, 132))
+    monkeypatch.setattr(plan, "time_op", kernel_used)
+    trials = [each for each in plan.trials_of("MLA", plan.FAMILIES["MLA"][0], torch.device("cuda")) if each.is_ours]
+    assert [trial.time() for trial in trials * 2] == ["attend_latent", "attend"] * 2
 
 
 def test_the_loops_tree_is_accepted_and_a_wrong_token_fails_its_check():

@@ -55,5 +55,6 @@ def environment():
 
 if __name__ == "__main__":
     # A sanitizer's report goes to the real stderr, just before it ends the process.
-    arguments = sys.argv[1:] or [str(HERE.parent / "ops"), "-q", "--numprocesses=2", "--dist=worksteal"]
+    paths = [str(HERE.parent / name) for name in ("ops", "test_gpu_table.py")]
+    arguments = sys.argv[1:] or [*paths, "-q", "--numprocesses=2", "--dist=worksteal"]
     os.execve(sys.executable, [sys.executable, "-m", "pytest", "--capture=sys", *arguments], environment())

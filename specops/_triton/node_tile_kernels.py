@@ -19,11 +19,11 @@ COARSE, FINE, OF_QUERY, OF_KEY = map(tl.constexpr, range(4))
 
 
 @triton.jit
-def _split(x, FORM: tl.constexpr):
+def _split(x):
     """Two bfloat16 values that add up to the first 16 bits of x."""
     wide = x.to(tl.float32)
     high = (wide.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-    return high.to(FORM.part), (wide - high).to(tl.bfloat16).to(FORM.part)
+    return high.to(tl.bfloat16), (wide - high).to(tl.bfloat16)
 
 
 @triton.jit
@@ -36,8 +36,8 @@ def dot(a, b, total, FORM: tl.constexpr):
     elif a.dtype == tl.float16 and b.dtype == tl.float16:
         total = tl.dot(a, b, total)
     else:
-        a_high, a_low = (a.to(FORM.part), None) if a.dtype == tl.bfloat16 else _split(a, FORM)
-        b_high, b_low = (b.to(FORM.part), None) if b.dtype == tl.bfloat16 else _split(b, FORM)
+        a_high, a_low = (a, None) if a.dtype == tl.bfloat16 else _split(a)
+        b_high, b_low = (b, None) if b.dtype == tl.bfloat16 else _split(b)
         if a.dtype != tl.bfloat16:
             total = tl.dot(a_low, b_high, total)
         if b.dtype != tl.bfloat16:

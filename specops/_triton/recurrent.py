@@ -37,7 +37,6 @@ class Form(dict[str, Any]):
     rows: int
     columns: int
     exact: bool  # float32 activations
-    part: Any  # the type of a split operand's halves
     overlaps: bool  # `multiply` starts before `relate` ends, by programmatic dependent launch
     commits: bool
     earlier_tiles: bool  # a tree may have several
@@ -165,7 +164,7 @@ def _launches(
     overlaps = is_tree and decay == "head" and chip.arch >= 90
     form = Form(
         decay, delta, heads, heads // keys.shape[1], rows, columns, exact,
-        tl.float32 if chip.interpreted else tl.bfloat16, overlaps, bool(last), is_tree and trees.words > 1,
+        overlaps, bool(last), is_tree and trees.words > 1,
         settings["block_rows"], tiles.block_columns, tiles.nodes, **rule,
     )  # fmt: skip
     inputs, outputs = _inputs(*now), Outputs(view(queries), view(skips, 2), view(z), scale, out)
