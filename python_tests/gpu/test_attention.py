@@ -12,7 +12,7 @@ from python_tests.ops import mass_cases, quantized_cases
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
 
-# Tiles of under 64 rows use one tensor instruction on every chip, so each is compiled for one.
+# Tiles of under 64 rows use one tensor instruction on every chip, so the sample has each for one.
 ATTENTION = {
     80: ["16 nodes", "float8", "wide", "mla", "widest", "float32, mla"],
     89: ["float8"],
@@ -44,8 +44,9 @@ def fits(kernel, arch):
 
 @pytest.mark.parametrize("arch", ATTENTION)
 def test_the_attention_kernels_fit(triton, arch):
-    found = dict(triton.run("python_tests.gpu.attention_code", str(arch), *ATTENTION[arch]))
-    assert list(found) == ATTENTION[arch]
+    names = triton.names(attention_cases, arch, ATTENTION[arch])
+    found = dict(triton.run("python_tests.gpu.attention_code", str(arch), *names))
+    assert list(found) == names
     for name, (attend, merge) in found.items():
         assert fits(attend, arch) and fits(merge, arch) and not merge["stack"], name
         # A program's place in the schedule may wait in memory while it reads a piece's keys.
@@ -64,7 +65,7 @@ def test_the_attention_kernels_fit(triton, arch):
 
 @pytest.mark.parametrize("arch", MASS)
 def test_the_mass_kernels_fit(triton, arch):
-    for name, kernels in triton.compile(mass_cases, arch, MASS[arch]).items():
+    for name, kernels in triton.compile(mass_cases, arch, triton.names(mass_cases, arch, MASS[arch])).items():
         assert all(fits(kernel, arch) and not kernel["stack"] for kernel in kernels), name
         assert kernels[0]["tensor cores"], name
         assert kernels[0]["asynchronous loads"] or name in ("mass, unaligned", "mass, float32, mla"), name
@@ -72,7 +73,8 @@ def test_the_mass_kernels_fit(triton, arch):
 
 @pytest.mark.parametrize("arch", PLANES)
 def test_the_two_plane_kernels_fit(triton, arch):
-    for name, kernels in triton.compile(quantized_cases, arch, PLANES[arch]).items():
+    names = triton.names(quantized_cases, arch, PLANES[arch])
+    for name, kernels in triton.compile(quantized_cases, arch, names).items():
         assert all(fits(kernel, arch) and not kernel["stack"] for kernel in kernels), name
         assert kernels[0]["tensor cores"] and kernels[0]["asynchronous loads"] and kernels[0]["rounds scores"], name
 

@@ -6,7 +6,7 @@ from python_tests.gpu import head_cases
 from python_tests.gpu.tritons import SHARED_KB, TENSOR_MEMORY, needs_triton
 
 MAIN = ["head, 10 queries", "head, 64 queries"]
-# sm_90 gets every case, and each other chip those that its own instructions or limits bear on.
+# In the sample, sm_90 gets every case, and each other chip those that its own instructions or limits bear on.
 ELSEWHERE = {
     80: [*MAIN, "head, float8", "head, float32 queries"],
     89: ["head, float8, wide"],
@@ -18,7 +18,7 @@ SELECTING = {"tt.reduce", "tt.scan", "tt.store", "arith.maxnumf"}
 
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_the_head_kernels_fit_and_select_nothing_while_they_stream(triton, arch):
-    names = ELSEWHERE.get(arch, list(head_cases.COMPILED))
+    names = triton.names(head_cases, arch, ELSEWHERE.get(arch, list(head_cases.COMPILED)))
     cases = dict(triton.run("python_tests.gpu.inspecting", head_cases.__name__, str(arch), *names))
     for name in names:
         summarise, select = cases[name]

@@ -1,3 +1,3 @@
-def test_the_search_that_every_compiled_kernel_gets_finds_the_fault_where_it_is(triton, request):
+def test_the_search_that_every_compiled_kernel_gets_finds_the_fault_where_it_is(triton):
     [found] = triton.run("python_tests.gpu.racy_product")
-    assert bool(found) == (request.node.callspec.id == "oldest")
+    assert bool(found) == triton.is_oldest

@@ -22,8 +22,13 @@ TENSOR_MEMORY = 512  # columns, on sm_100
 class Triton:
     def __init__(self, folder=None):
         self.environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        self.is_oldest = folder is not None
         if folder:
             self.environment["PYTHONPATH"] = str(folder)
+
+    def names(self, cases, arch, sampled):
+        """The oldest compiles every case for each family of chips. The newest, which is slower, gets a sample."""
+        return list(cases.COMPILED) if self.is_oldest and arch in (80, 90, 100) else sampled
 
     def run(self, module, *arguments):
         """Runs a module with the interpreter off, and gives the JSON on each line that it prints."""
