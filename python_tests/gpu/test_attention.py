@@ -51,7 +51,8 @@ def test_the_attention_kernels_fit(triton, arch):
         assert fits(attend, arch) and fits(merge, arch) and not merge["stack"], name
         # A program's place in the schedule may wait in memory while it reads a piece's keys.
         assert attend["stack"] <= 512 and not attend["spills in the loop"] and attend["reloads in the loop"] <= 12, name
-        assert attend["tensor cores"] and attend["rounds scores"] and attend["repeats"] == 1, name
+        assert attend["tensor cores"] and attend["rounds scores"], name
+        assert attend["repeats"] == (2 if name == "mla, float8" and arch != 90 else 1), name
         assert attend["asynchronous loads"] or name in ("unaligned", "float32, mla"), name
     if arch != 90:
         return

@@ -91,6 +91,8 @@ def plan(
     types, dims = (q.dtype, k_cache.dtype, v_cache.dtype), (key_dim, value_dim)
     decoded = chip.arch < 89 and torch.float8_e4m3fn in types  # from bytes, which takes registers
     tiles, is_latent = _tiles(chip.arch, pairs, width, exact, decoded, v_is_k, aligned), False
+    if width > 256 and v_is_k and k_cache.itemsize == 1 and not exact:
+        tiles["num_warps"] = 8  # two share each score, but four would spill the widened keys in every step
     tiles["programs_per_sm"] = WARPS_PER_SM // tiles["num_warps"]
     if chip.arch == 90 and v_is_k and aligned and dims == (576, 512):
         is_latent = chip.settings("attend_latent", {"enabled": 1}, types=types, **shape)["enabled"] == 1
