@@ -1,6 +1,7 @@
-"""`python -m bench.report [FOLDER]`: draws a page and a plot from each results file there, or in docs/results."""
+"""`python -m bench.report [FOLDER]`: draws a page from each results file there, or in docs/results."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -48,18 +49,22 @@ def plot(rows, path):
     figure.savefig(path, dpi=90)
 
 
-def main(folder):
-    paths = [path for path in sorted(folder.glob("[!.]*.json")) if path.name != "tuning.json"]
+def draw(path):
+    path.with_suffix(".md").write_text(page(path), "utf-8")
+    if rows := results.load(path).get("ops"):
+        plot(rows.values(), path.with_suffix(".png"))
+    print(path.with_suffix(".md"))
+
+
+def main(given):
+    """The exit status. A bad file is named, and the others are still drawn."""
+    paths = [given] if given.is_file() else [path for path in given.glob("[!.]*.json") if path.name != "tuning.json"]
     if not paths:
-        raise ValueError(f"{folder} is not a folder with a results file")
-    for path in paths:
-        path.with_suffix(".md").write_text(page(path), "utf-8")
-        if rows := results.load(path).get("ops"):
-            plot(rows.values(), path.with_suffix(".png"))
-        print(path.with_suffix(".md"))
+        raise SystemExit(f"specops: {given} {'has no results file' if given.exists() else 'does not exist'}")
+    return max(report_errors(partial(draw, path)) for path in sorted(paths))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=results.FOLDER)
-    raise SystemExit(report_errors(lambda: main(parser.parse_args().folder)))
+    raise SystemExit(main(parser.parse_args().folder))

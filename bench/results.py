@@ -36,15 +36,15 @@ def load(path):
     return results
 
 
-def open_for(device, folder):
+def open_for(device, folder, name=None):
     """The file's path, and what it holds so far."""
-    name = hardware(device)
+    name = name or hardware(device)
     path = folder / f"{'-'.join(re.findall(r'[a-z0-9]+', name.lower()))}.json"
     return path, load(path) if path.exists() else {"version": VERSION, "hardware": name}
 
 
-def save(device, folder, sections):
-    path, results = open_for(device, folder)
+def save(device, folder, sections, name=None):
+    path, results = open_for(device, folder, name)
     results["torch"] = torch.__version__
     for section, rows in sections.items():
         results.setdefault(section, {}).update(rows)

@@ -135,20 +135,20 @@ def _short_row(row, rates):
 def short_run_tables(rows):
     timed = [row for row in rows if row["contenders"][OURS]["state"] == "timed"]
     rates = next((Rates(**row["contenders"][OURS]["rates"]) for row in timed if row["op"] == MACHINE), None)
-    heading = (
-        "## The short run\n\nEach was checked, then timed. Bold is a miss of the H100's target, or a faster rival."
-    )
+    heading = "## The short run\n\nEach was checked, then timed. A shape of 8 x 64 is 8 trees of 64 nodes."
+    heading += " Bold is an H100's target that was missed, or a faster rival."
     if rates:
-        heading += f" Floors are at {figure(rates.read / 1e9)} GB/s read, and {figure(rates.flops / 1e12)} TFLOP/s."
+        read, flops = figure(rates.read / 1e9), figure(rates.flops / 1e12)
+        heading += f" A floor is the least time at {read} GB/s read, and {flops} TFLOP/s."
     columns = [
         "Op",
         "Shape",
         "Graph, µs",
         "Eager, µs",
-        "Floor",
-        "Target",
-        "Best rival over our graph",
-        "Eagerly",
+        "Floor, µs",
+        "Target, µs",
+        "Best rival / ours, in a graph",
+        "The same, eagerly",
         "Notes",
     ]
     untimed = [
@@ -156,7 +156,7 @@ def short_run_tables(rows):
             f"`{row['op']}`",
             row["shape"],
             name,
-            entry.get("why") or entry["state"].replace("checked", "right; no time left"),
+            entry.get("why") or entry["state"].replace("checked", "right, but the run ended first"),
         ]
         for row in rows
         for name, entry in row["contenders"].items()

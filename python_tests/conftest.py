@@ -79,6 +79,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection spends a second on the tests themselves
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -106,8 +106,9 @@ def time_transformers(device, is_compiled, layers=None):
 
 def trials(device):
     """The check takes two layers, which need the same kernels as all. A timing is checked again."""
+    model, target = ("Llama-3 8B", {"share": 1 / 1.25}) if device.type == "cuda" else ("tiny", {})
     rows = {
-        name: partial(Trial, family="loop", op="Decoder", shape=f"Llama-3 8B, a step, {name}", seconds=120)
+        name: partial(Trial, family="loop", op="Decoder", shape=f"{model}, a step, {name}", seconds=120)
         for name in DRAFTERS
     }
 
@@ -115,7 +116,7 @@ def trials(device):
         return dict(check=partial(job, device, *arguments, layers), time=partial(job, device, *arguments))
 
     for name, trial in rows.items():
-        yield trial(target={"share": 1 / 1.25}, **passes(time_ours, name))
+        yield trial(target=target, **passes(time_ours, name))
         yield trial(contender="transformers", **passes(time_transformers, False))
     if device.type == "cuda":
         # It compiles for minutes, anew for each depth. So the check takes the whole model, if memory allows.

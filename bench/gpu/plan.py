@@ -97,7 +97,12 @@ def time_op(case, rival, device):
 
 
 def trials_of(family, case, device):
-    trial = partial(Trial, family=family, op=case.op, shape=case.shape(), target=target_of(case))
+    about = (
+        dict(shape=case.shape(), target=target_of(case))
+        if device.type == "cuda"
+        else dict(shape=f"{case.shape()}, shrunk")
+    )
+    trial = partial(Trial, family=family, op=case.op, **about)
     ours = dict(
         check=torch.inference_mode()(partial(contenders.check_with_reference, case, device)),
         time=partial(time_op, case, None, device),

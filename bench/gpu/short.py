@@ -19,6 +19,7 @@ from bench.gpu.processes import Process
 from bench.gpu.trial import RESULT
 
 SECTION = "short run"
+REHEARSAL = "A rehearsal: its figures mean nothing"
 CHECK_SHARE = 0.35  # of the time, at most
 LAST_SHARE = 0.25  # of the time, kept for the last family: the loop
 START_SECONDS = 20  # for a process's imports
@@ -41,7 +42,11 @@ class ShortRun:
         for trial in self.trials:
             about = dict(op=trial.op, shape=trial.shape, target=trial.target, contenders={})
             self.rows.setdefault(trial.row, about)["contenders"][trial.contender] = {"state": "not reached"}
-        results.save(device, folder, {SECTION: self.rows})
+        self.name = results.hardware(device) if device.type == "cuda" else REHEARSAL
+        self.path, stored = results.open_for(device, folder, self.name)
+        earlier = {f"{SECTION} {sum(key.startswith(SECTION) for key in stored)}": stored.get(SECTION)}
+        results.save(device, folder, (earlier if SECTION in stored else {}) | {SECTION: self.rows}, self.name)
+        self.path.with_suffix(".md").unlink(missing_ok=True)  # it shows the earlier run
 
     def entry(self, index):
         return self.rows[self.trials[index].row]["contenders"][self.trials[index].contender]
@@ -50,7 +55,7 @@ class ShortRun:
         trial = self.trials[index]
         with self.lock:
             self.entry(index).update(entry)
-            results.save(self.device, self.folder, {SECTION: self.rows})
+            results.save(self.device, self.folder, {SECTION: self.rows}, self.name)
             print(": ".join(filter(None, [entry["state"], trial.row, trial.contender, entry.get("why")])), flush=True)
 
     def lanes(self, state, apart):

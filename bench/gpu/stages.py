@@ -3,21 +3,20 @@
 import sys
 
 BUILD = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
-SEES_GPU = """
+SEES_GPU = [sys.executable, "-c", """
 import torch, triton
 print("torch", torch.__version__, "and Triton", triton.__version__)
 if not torch.cuda.is_available():
     raise RuntimeError("torch sees no GPU")
 print(torch.cuda.get_device_properties(0))
-"""
-HAS_KERNELS = """
+"""]  # fmt: skip
+HAS_KERNELS = [sys.executable, "-c", """
 from specops import _library
 from specops.cli.info import print_info
 print_info()
 if not _library.has_cuda():
     raise RuntimeError("the library was built without nvcc")
-"""
-PROBE = {"before": [sys.executable, "-c", SEES_GPU], "after": [sys.executable, "-c", HAS_KERNELS]}
+"""]  # fmt: skip
 
 
 def pytest(*arguments):

@@ -13,8 +13,8 @@ MAIN = [*TREES, "mamba2, fused", "gdn, fused"]
 SPILLS = {
     80: dict.fromkeys(TREES, 0) | {"gdn, 32 nodes": 32, "kda, 32 nodes": 32, "mamba2, widest": 8192},
     90: dict.fromkeys(MAIN, 0) | {
-        "mamba1, prefill": 0, "mamba2, prefill": 64, "mamba2, float32": 0, "mamba2, beside prefills": 64, "gdn, decode": 0,
-        "gdn, 200 nodes": 64, "gdn, 300 nodes": 32, "gdn, prefill": 64, "kda, tiny": 32,
+        "mamba1, prefill": 0, "mamba2, prefill": 64, "mamba2, float32": 0, "mamba2, beside prefills": 64,
+        "gdn, decode": 0, "gdn, 200 nodes": 64, "gdn, 300 nodes": 32, "gdn, prefill": 64, "kda, tiny": 32,
     },
     100: dict.fromkeys(["mamba1, 32 nodes", "conv, 32 nodes"], 0) | dict.fromkeys(TREES[1:4], 64),
     120: {"gdn, 32 nodes": 64},

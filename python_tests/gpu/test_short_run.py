@@ -15,8 +15,10 @@ import torch
 
 import specops
 from bench import contenders, report, results, tables, timing
+from bench.gpu import __main__ as command_line
 from bench.gpu import loop, plan
 from bench.gpu.processes import ROOT, Log, Process
+from bench.gpu.short import ShortRun
 from bench.gpu.stages import stages
 from python_tests.gpu.tritons import needs_triton
 from python_tests.ops.cases import OPS
@@ -71,11 +73,14 @@ def test_a_crash_a_hang_and_a_wrong_result_each_lose_one_case_and_leave_no_proce
     assert printed.split("\n")[-3] == "| `after` | tiny |  | 1 |  |  |  |  | specops, older: 2 |"
     assert "in be_wrong" in (tmp_path / "results/log.txt").read_text()
 
-    report.main(tmp_path / "results")
+    (tmp_path / "results/0.json").write_text("{")
+    assert report.main(tmp_path / "results") == 1
+    (tmp_path / "results/0.json").unlink()
     [page] = (tmp_path / "results").glob("*.md")
     assert printed.partition("## Not timed")[2].strip() in page.read_text()
     assert r"off by \<b>\|1 |" in page.read_text()
     assert len(list((tmp_path / "results").iterdir())) == 3
+    assert page.read_text().startswith("# A rehearsal")
 
 
 def test_a_run_that_is_killed_keeps_its_results_and_leaves_no_process(tmp_path):
@@ -84,6 +89,27 @@ def test_a_run_that_is_killed_keeps_its_results_and_leaves_no_process(tmp_path):
         run.kill()
     eventually(lambda: not any(map(is_running, planted_pids(tmp_path))))
     assert [states(tmp_path)[op] for op in ("before", "hangs", "after")] == ["timed", "checked", "checked"]
+
+
+def test_later_runs_keep_the_earlier_ones_and_drop_their_page(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLANTED_SECONDS", "1")
+    for seconds in (1, 2, 3):
+        run = ShortRun("python_tests.gpu.planted", CPU, tmp_path, None)
+        assert not run.path.with_suffix(".md").exists()
+        run.record(0, state="timed", eager=seconds)
+        report.main(run.path)
+    stored = results.load(run.path)
+    rows = [stored[section]["before, tiny"] for section in ("short run 1", "short run 2", "short run")]
+    assert [row["contenders"]["specops"]["eager"] for row in rows] == [1, 2, 3]
+
+
+def test_a_library_that_does_not_load_is_refused_before_the_build(tmp_path, monkeypatch):
+    (library := tmp_path / "_ops.so").write_text("text")
+    monkeypatch.setattr(command_line, "SEES_GPU", ["true"])
+    monkeypatch.setattr(command_line, "BUILD", ["touch", str(tmp_path / "built")])
+    with pytest.raises(SystemExit, match="cannot be used"):
+        command_line.prepare(mock.Mock(device="cuda", library=library), Log(tmp_path / "log"), time.monotonic() + 120)
+    assert not (tmp_path / "built").exists()
 
 
 def test_a_timeout_keeps_the_names_of_the_tests_that_failed_and_that_hung(tmp_path):

@@ -340,3 +340,8 @@ def test_the_cache_goes_with_its_decoder_without_the_collector(device):
         assert cache() is None
     finally:
         gc.enable()
+
+
+def test_graphs_is_true_or_false():
+    with pytest.raises(TypeError, match="graphs must be True or False, got 'False'"):
+        specops.Decoder(tiny(), graphs="False")

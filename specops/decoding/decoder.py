@@ -55,6 +55,8 @@ class Decoder:
     def __init__(
         self, model: Any, drafter: Any = "auto", *, controller: Any = None, share: bool = False, graphs: bool = True
     ) -> None:
+        if not isinstance(graphs, bool):
+            raise TypeError(f"graphs must be True or False, got {graphs!r}")
         self.model, self.share, self._runner = model, share, admit(model)
         self.lock = threading.RLock()  # held for a whole `generate`, and for each step of a stream
         self.graphs, self._drafter = Graphs(graphs), make_drafter(drafter)
