@@ -48,8 +48,8 @@ def seconds_a_call(benchmark, jobs, device, capturable=True):
             next(turns)()
 
     elif capturable:
-        calls = max(len(jobs), LEAST_CALLS)
-        timed = as_graph(itertools.islice(turns, calls))
+        captured = _round_of(jobs)
+        calls, timed = len(captured), as_graph(captured)
     else:
 
         def timed():

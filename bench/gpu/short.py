@@ -44,8 +44,10 @@ class ShortRun:
             self.rows.setdefault(trial.row, about)["contenders"][trial.contender] = {"state": "not reached"}
         self.name = results.hardware(device) if device.type == "cuda" else REHEARSAL
         self.path, stored = results.open_for(device, folder, self.name)
-        earlier = {f"{SECTION} {sum(key.startswith(SECTION) for key in stored)}": stored.get(SECTION)}
-        results.save(device, folder, (earlier if SECTION in stored else {}) | {SECTION: self.rows}, self.name)
+        sections = {SECTION: self.rows}
+        if SECTION in stored:  # the earlier run stays, under its number
+            sections[f"{SECTION} {sum(key.startswith(SECTION) for key in stored)}"] = stored[SECTION]
+        results.save(device, folder, sections, self.name)
         self.path.with_suffix(".md").unlink(missing_ok=True)  # it shows the earlier run
 
     def entry(self, index):

@@ -2,15 +2,11 @@
 
 import json
 import math
-import os
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 from python_tests.gpu import attention_cases
-from python_tests.gpu.compiling import compiled, resources
+from python_tests.gpu.compiling import compiled, dump, resources
 
 
 def repeats(ttgir):
@@ -20,17 +16,6 @@ def repeats(ttgir):
     products = re.findall(r"(?:tt\.dot|ttng\.warp_group_dot) .*-> tensor<(\d+)x(\d+)xf32, (#\w+)>", ttgir)
     overhangs = [[span / int(size) for span, size in zip(spans[name], shape, strict=True)] for *shape, name in products]
     return max((math.prod(max(each, 1) for each in overhang) for overhang in overhangs), default=1)
-
-
-def machine_code(kernel):
-    import triton
-
-    tool = Path(triton.knobs.nvidia.cuobjdump.path)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
-        return subprocess.check_output([tool, "-sass", file.name], text=True, env=environment)
 
 
 def main_loop(sass):
@@ -67,7 +52,7 @@ def multiplications(loop):
 
 def describe(launch, kernel):
     """The counts are for each pair of a key and a query row."""
-    loop, tiles = main_loop(machine_code(kernel)), launch.options
+    loop, tiles = main_loop(dump(kernel, "-sass")), launch.options
     share = tiles["num_warps"] / (tiles["BLOCK_M"] * tiles["BLOCK_N"])
     own, through_wgmma = shared_bytes(loop)
     return {

@@ -85,8 +85,12 @@ def resources(kernel):
     }
 
 
-if __name__ == "__main__":
+def main(describe):
     module, arch = importlib.import_module(sys.argv[1]), int(sys.argv[2])
     for name in sys.argv[3:] or module.COMPILED:
-        kernels = [resources(compiled(launch, arch)) for launch in module.launches(arch, **module.COMPILED[name])]
+        kernels = [describe(compiled(launch, arch)) for launch in module.launches(arch, **module.COMPILED[name])]
         print(json.dumps([name, kernels]), flush=True)
+
+
+if __name__ == "__main__":
+    main(resources)

@@ -1,11 +1,8 @@
 """`python -m python_tests.gpu.inspecting MODULE ARCH CASE...`: as `compiling`, and reads each kernel's IR too."""
 
-import importlib
-import json
 import re
-import sys
 
-from python_tests.gpu.compiling import compiled, resources
+from python_tests.gpu.compiling import main, resources
 
 
 def loops(ir):
@@ -26,7 +23,4 @@ def describe(kernel):
 
 
 if __name__ == "__main__":
-    module, arch = importlib.import_module(sys.argv[1]), int(sys.argv[2])
-    for name in sys.argv[3:]:
-        kernels = [describe(compiled(launch, arch)) for launch in module.launches(arch, **module.COMPILED[name])]
-        print(json.dumps([name, kernels]), flush=True)
+    main(describe)
