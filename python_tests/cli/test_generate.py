@@ -85,7 +85,7 @@ def test_a_prompt_too_long_is_refused_before_any_is_decoded(generate, tmp_path):
     (tmp_path / "a.txt").write_text("Short\n" + "a" * 700)
     status, out, err = generate("--prompts", tmp_path / "a.txt")
     assert (status, out) == (1, "")
-    assert "prompt 2: it has 702 tokens" in err
+    assert "line 2: it has 702 tokens" in err
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_read(generate, tmp_path):

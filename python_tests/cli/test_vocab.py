@@ -9,7 +9,7 @@ import pytest
 
 import specops
 from python_tests.decoding.models import greedy, tokenizer_of, transformers
-from specops.cli import corpus
+from specops.cli import corpus, records
 from specops.cli.main import main
 
 TEXT = "The café's  cat\n\nsat on “the” mat.\n"
@@ -74,7 +74,6 @@ FORMS = {
     "clean.txt": TEXT.encode(),
     "windows.txt": TEXT.replace("\n", "\r\n").encode("utf-8-sig") + b"\x1a",
     "utf16.txt": TEXT.encode("utf-16"),
-    "ansi.txt": TEXT.encode("windows-1252"),
     "zipped.txt.gz": gzip.compress(TEXT.encode()),
     "lines.jsonl": LINES.encode(),
     "unnamed": f"\n{LINES}\n\n".replace("\n", "\r\n\r\n").encode("utf-16"),
@@ -87,14 +86,14 @@ FORMS = {
 
 
 def read(path, fields=None):
-    with path.open("rb") as file:
-        yield from corpus.read_corpus(file, path, fields)
+    with corpus.open_corpus(path, fields) as reader:
+        yield from corpus.read_corpus(reader)
 
 
 @pytest.mark.parametrize("piece", [1, 3, 16, 1 << 14])
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_text_wherever_it_is_cut(tmp_path, monkeypatch, name, piece):
-    monkeypatch.setattr(corpus, "PIECE", 64 if name == "unnamed" else piece)
+    monkeypatch.setattr(corpus, "PIECE", piece)
     (tmp_path / name).write_bytes(FORMS[name])
     assert "".join(read(tmp_path / name)) == TEXT
 
@@ -109,7 +108,7 @@ def test_long_text_is_cut_at_the_ends_of_words(tmp_path):
 def test_records_without_text_are_skipped_with_a_notice(tmp_path, capsys):
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n\n{"text": null}\n{"turns": []}\n"b"')
     assert list(read(tmp_path / "a.jsonl")) == ["a", "b"]
-    assert "skipped 2 of 4 records for having no text, from line 3" in capsys.readouterr().err
+    assert f"skipped 2 of 4 records for having no text, from {tmp_path / 'a.jsonl'}, line 3" in capsys.readouterr().err
 
 
 def test_a_field_can_be_named(tmp_path):
@@ -119,7 +118,7 @@ def test_a_field_can_be_named(tmp_path):
 
 @pytest.mark.parametrize("text", ["x" * 50, '{"text": "' + "x" * 400 + '"},'], ids=["one word", "one line of records"])
 def test_memory_does_not_grow_with_the_file(tmp_path, text):
-    (tmp_path / "a").write_text(text * (8_000_000 // len(text)))
+    (tmp_path / "a").write_text("[" + text * (8_000_000 // len(text)) + '""]')
     tracemalloc.start()
     total = sum(map(len, read(tmp_path / "a")))
     peak = tracemalloc.get_traced_memory()[1]
@@ -135,14 +134,14 @@ def test_memory_does_not_grow_with_the_file(tmp_path, text):
         ("a.jsonl", b'{"body": "b"}\n' * 1000 + b"never read", "a.jsonl has no text under text, content"),
         ("a.jsonl", b'{"text": ' + b"[" * 99_999, "nested too deeply"),
         ("a.jsonl", b'"' + b"x" * 300_000 + b'"', "line 1 is over the limit"),
-        ("a.txt", b"PAR1\0\0", "holds NUL characters"),
+        ("a.txt", b"PAR1\0\0", "a.txt, line 1 is not UTF-8 text"),
         ("a.txt.gz", gzip.compress(b"text")[:-6], "a.txt.gz is damaged or cut short"),
         ("a.txt", b"", "the files hold no text"),
     ],
     ids=range(8),
 )
 def test_a_bad_file_is_named_and_the_earlier_ranking_stays(vocab, tmp_path, monkeypatch, name, data, message):
-    monkeypatch.setattr(corpus, "MAX_RECORD", 200_000)
+    monkeypatch.setattr(records, "MAX_RECORD", 200_000)
     (tmp_path / "good.txt").write_text(TEXT)
     vocab("good.txt")
     (tmp_path / name).write_bytes(data)

@@ -33,7 +33,7 @@ def test_images_give_transformers_text(generate, answer, files):
     assert generate("Hi")[:2] == (0, answer("[Hi]"))
     assert generate("Hi", *first, *second)[1] == answer("[<image><image>Hi]", 0, 2)
     assert generate("Hi", *first, "--no-split")[1] == answer("[<image>Hi]", 0, do_image_splitting=False)
-    assert generate("A <image> or <image>?", *second, *first)[1] == answer("[A <image> or <image>?]", 2, 0)
+    assert generate("A <image> or <image>?", *second, *first, "--raw")[1] == answer("A <image> or <image>?", 2, 0)
     assert generate("Hi", *first, "--raw")[1] == answer("<image>Hi", 0)
 
 
@@ -41,7 +41,7 @@ def test_records_name_their_own_images(generate, answer, command, files):
     records = [
         {"prompt": "One", "image": "images/0.png"},
         {"prompt": "And again", "images": [str(files / "images/0.png")]},
-        {"prompt": "So <image>.", "image": "images/0.png"},
+        {"conversations": [{"from": "human", "value": "So <image>."}], "image": "images/0.png"},
         {"prompt": "Two", "images": ["images/1.png", "images/0.png"]},
         {"prompt": "None", "image": None},
     ]
@@ -54,6 +54,8 @@ def test_records_name_their_own_images(generate, answer, command, files):
         ("[None]",),
     ]
     assert generate("--prompts", path)[:2] == (0, "".join(answer(*text) for text in texts))
+    assert "line 3: " in generate("--prompts", path, "--model", files / "text")[2]  # its text needs its image
+    path.write_text(json.dumps(records[0]))
     assert generate("--prompts", path, "--model", files / "text")[0] == 0
 
 
@@ -63,7 +65,7 @@ def test_records_name_their_own_images(generate, answer, command, files):
         ({"prompt": "Hi", "image": "absent.png"}, "absent.png"),
         ({"prompt": "Hi", "image": 7}, 'line 2: "image" or "images" must be the name of a file'),
         ({"prompt": "Hi", "image": "images"}, "Is a directory"),
-        ({"prompt": "Hi <image>"}, "prompt 2: it has 1 <image> marks for 0 images"),
+        ({"prompt": "Hi", "image": "https://example.com/a.png"}, "line 2: an image must be a file"),
     ],
 )
 def test_a_bad_record_is_refused_before_any_text(record, message, generate, files):

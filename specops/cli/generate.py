@@ -10,9 +10,10 @@ import specops
 from specops._checks import whole_number
 from specops._library import MAX_POSITIONS
 from specops._messages import note
-from specops.cli import questions
+from specops.cli.arguments import add_encoder_arguments
 from specops.cli.display import Printer, Speed, Timer
-from specops.cli.prompts import Question, read_prompts
+from specops.cli.encoder import Encoder
+from specops.cli.prompts import Prompt, read_prompts
 from specops.drafters import load_corpus, retrieval
 from specops.dream import DreamDrafter
 from specops.dream._storage import holds_drafter
@@ -36,7 +37,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add("--match", choices=["tokens", "text"], help="for a draft model with another tokenizer; default: tokens")
     add("--corpus", type=Path, metavar="FILE", help="also draft from this text: see `specops corpus`")
     add("--device", default="cpu", choices=["cpu", "cuda"], help="default: cpu")
-    questions.add_arguments(command)
+    add_encoder_arguments(command)
     add_sampling_arguments(command)
 
 
@@ -59,10 +60,8 @@ def checked_sampling(args: argparse.Namespace) -> SamplingParams:
     return sampling
 
 
-def prompts_of(args: argparse.Namespace) -> list[str]:
-    prompts = read_prompts(args.prompts) if args.prompts else [args.prompt]
-    if not prompts[0].strip():
-        raise ValueError("the prompt is empty")
+def prompts_of(args: argparse.Namespace) -> list[Prompt]:
+    prompts = [*read_prompts(args.prompts)] if args.prompts else [Prompt.of(args.prompt)]
     if not args.prompts and os.path.isfile(args.prompt):
         note(f"specops: {args.prompt} is taken as the prompt itself. To read that file, pass --prompts")
     return prompts
@@ -98,25 +97,27 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--vocab-size needs --vocab")
     if args.corpus and args.drafter == "recycle":
         raise ValueError("--drafter recycle replays one fixed tree, so it cannot take --corpus: use auto")
-    asked = questions.questions_in(args.prompts, args.model) if args.prompts else [*map(Question, prompts_of(args))]
-    asked = [Question(text, (*args.image, *images)) for text, images in asked]
+    asked = prompts_of(args)
     seeds = seeds_for(args.seed, len(asked))
     check_model_name(args.model, args.device)
-    encoder = questions.Encoder(args.model, asked, args.raw, args.no_split)
+    encoder = Encoder(args.model, raw=args.raw, images=args.image, no_split=args.no_split)
+    for prompt in asked:
+        encoder.encode(prompt)
     corpus = load_corpus(args.corpus, encoder.tokenizer) if args.corpus else None
     model = load_model(args.model, args.device)
     drafter = make_drafter(args, model, encoder.tokenizer)
     decoder = specops.Decoder(model, retrieval(corpus, drafter) if corpus else drafter, share=True)  # it has one user
 
-    def stream(number: int, question: Question) -> Any:
+    def stream(number: int, question: Prompt) -> Any:
+        encoded = encoder.encode(question)
         try:
-            tokens, images = encoder(question, decoder)
+            tokens, images = encoded.tokens, encoder.features(encoded, decoder)
             return decoder.stream([tokens], args.max_new_tokens, sampling, seed=seeds[number - 1], images=[images])
         except ValueError as error:
             raise ValueError(f"prompt {number}: {str(error).replace('prompts[0]', 'it')}") from None
 
     # Images are slow to encode and large, so each waits for its turn.
-    checked = [None if each.images else stream(number, each) for number, each in enumerate(asked, 1)]
+    checked = [None if encoder.images_of(each) else stream(number, each) for number, each in enumerate(asked, 1)]
     total = Speed()
     for number, (question, ready) in enumerate(zip(asked, checked, strict=True), 1):
         if args.prompts:

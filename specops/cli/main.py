@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import specops
 from specops._messages import note
-from specops.cli import generate, pipeline, sources, train, vocab
+from specops.cli import arguments, generate, pipeline, train, vocab
 from specops.cli.info import print_info
 from specops.cli.store import store_corpus
 
@@ -29,17 +29,17 @@ def make_parser() -> argparse.ArgumentParser:
 
     about = "Fit a DREAM drafter to a model, on the model's own answers. If it is stopped, the same command resumes it."
     command = commands.add_parser("train", help="fit a drafter to a model", description=about, allow_abbrev=False)
-    train.add_arguments(command)
+    arguments.add_train_arguments(command)
     command.set_defaults(run=train.run)
 
     about = "Rank tokens by frequency, for a drafter's reduced head, and report how much of the text each size covers."
     command = commands.add_parser("vocab", help="rank tokens by frequency", description=about, allow_abbrev=False)
-    vocab.add_arguments(command)
+    arguments.add_vocab_arguments(command)
     command.set_defaults(run=vocab.rank_tokens)
 
     about = "Encode text, or a model's own answers, into a file for `specops generate --corpus` to draft from."
     command = commands.add_parser("corpus", help="store text to draft from", description=about, allow_abbrev=False)
-    sources.add_arguments(command, "store", "the corpus, as token ids")
+    arguments.add_corpus_arguments(command)
     command.set_defaults(run=store_corpus)
 
     about = "Print the back ends that this installation has, the instruction set in use, and the versions."

@@ -9,12 +9,12 @@ import torch
 
 from specops._messages import note
 from specops.cli.display import Printer, Speed, Timer
+from specops.cli.encoder import Encoder
 from specops.cli.generate import add_sampling_arguments, checked_sampling, prompts_of
 from specops.pipeline._front import WINDOW, Front, check_shape
 from specops.pipeline._profile import Profile
 from specops.pipeline._setup import Setup, check_devices, check_models, make_setups
 from specops.pipeline._torchrun import Rank
-from specops.runtime.loading import encode
 from specops.runtime.request import seeds_for
 from specops.runtime.sampling import SamplingParams
 
@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> None:
     seeds = seeds_for(args.seed, len(texts))
     check_devices(setups[-1:] if rank and not rank.is_local else setups)
     tokenizer = check_models(args.model)
-    prompts = [encode(tokenizer, text, chat=not args.raw) for text in texts]
+    encoder = Encoder(args.model[-1], raw=args.raw)
+    prompts = [encoder.encode(text).tokens for text in texts]
     if args.pick:
         setups, shape = _pick(args, setups, prompts, sampling)
     with rank.lead(setups[-1], *shape) if rank else Front(setups, *shape) as front:
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         speeds: list[Speed] = []
         for text, stream in zip(texts, streams, strict=True):
             if args.prompts:
-                note(f"[{len(speeds) + 1}/{len(texts)}] {textwrap.shorten(text, 100, placeholder=' ...')}")
+                note(f"[{len(speeds) + 1}/{len(texts)}] {textwrap.shorten(text.text, 100, placeholder=' ...')}")
             speeds.append(_show(stream, Printer(tokenizer)))
         if len(speeds) > 1:
             note(f"[all {len(speeds)} prompts: {sum(speeds, Speed())}]")

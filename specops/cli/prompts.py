@@ -1,112 +1,219 @@
-"""Reads a file of prompts: plain text with one a line, JSON Lines, or a JSON list."""
+"""Finds the prompt in each record, in the shapes that public data sets and batch files have."""
 
-import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from specops._messages import note
+from specops.cli.records import Row, column_name, name_of, open_records
 
-MAX_BYTES = 64 << 20
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+Message = dict[str, Any]
+
+# Of each kind, the first that a record has is used.
+PROMPT_FIELDS = (
+    "prompt", "turns", "messages", "conversations", "conversation", "instruction", "question", "problem", "query",
+    "input", "text",
+)  # fmt: skip
+ID_FIELDS = ("custom_id", "task_id", "question_id", "id", "prompt_id", "uid", "idx")
+SYSTEM_FIELDS = ("system", "system_prompt", "instructions")
+FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+OPTIONS = (
+    *FRACTIONS, "max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens", "min_tokens",
+    "min_new_tokens", "top_k", "seed", "stop", "stop_sequences", "stop_strings", "stop_token_ids", "ignore_eos", "n",
+    "logprobs", "top_logprobs", "logit_bias", "response_format", "json_schema", "tools", "tool_choice",
+)  # fmt: skip
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
+IMAGE = {"type": "image"}
 
 
-class Question(NamedTuple):
-    text: str
-    images: tuple[Path, ...] = ()
+@dataclass(frozen=True)
+class Prompt:
+    """A message's `content` is a string, or, if images lie within it, a list of text and image parts."""
+
+    place: str  # for messages: "file, line 7"
+    messages: list[Message]
+    images: tuple[Path, ...] = ()  # those without a part of their own come first
+    id: Any = None
+    category: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # under the record's own names, and unchecked
+
+    @classmethod
+    def of(cls, text: str) -> "Prompt":
+        """One that was typed on the command line."""
+        if not text.strip():
+            raise ValueError("the prompt is empty")
+        return cls("the prompt", [{"role": "user", "content": text}])
+
+    @property
+    def text(self) -> str:
+        """Of its last turn."""
+        return text_of(self.messages[-1])
 
 
-def read_prompts(path: Path) -> list[str]:
-    return [_prompt_in(record, place) for record, place in _records(path)]
+def parts_of(message: Message) -> list[dict[str, str]]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def read_questions(path: Path) -> list[Question]:
-    """With the images that records name, which are found from the file's own folder."""
-    return [
-        Question(_prompt_in(record, place), tuple(path.parent / name for name in _images_in(record, place)))
-        for record, place in _records(path)
-    ]
+def text_of(message: Message) -> str:
+    return "".join(part.get("text", "") for part in parts_of(message))
 
 
-def _records(path: Path) -> Iterator[tuple[Any, str]]:
-    """Each with its place in the file."""
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a file of prompts")
-    # Not splitlines(), which also breaks at characters that JSON strings may hold. Joined files have several marks.
-    lines = [line.lstrip("\ufeff").strip() for line in re.split(r"\r?\n|\r", _decode(data, path).rstrip("\x1a"))]
-    numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
-    if not numbered:
-        raise ValueError(f"{path} holds no prompts")
-    if path.suffix.lower() not in JSON_SUFFIXES and not re.fullmatch(r'\{\s*"[^"]*"\s*:.*\}', numbered[0][1]):
-        return ((line, f"{path}, line {number}") for number, line in numbered)
-    if numbered[0][1].startswith("[") or numbered[0][1] == "{":  # one JSON document
-        document = _parse("\n".join(lines), path, 1)
-        records = document if isinstance(document, list) and document else [document]
-        return ((record, f"{path}, record {number}") for number, record in enumerate(records, 1))
-    return ((_parse(line, path, number), f"{path}, line {number}") for number, line in numbered)
+def read_prompts(path: Path) -> Iterator[Prompt]:
+    """Lazily, from a file or from `-`. Images are found from the file's own folder."""
+    count, unasked, first_unasked = 0, 0, ""
+    with open_records(path, PROMPT_FIELDS) as reader:
+        for place, record in reader.records():
+            try:
+                prompt = _prompt_in(record, place, path.parent)
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}") from None
+            if prompt:
+                count += 1
+                yield prompt
+            else:
+                unasked, first_unasked = unasked + 1, first_unasked or place
+    if not count:
+        raise ValueError(f"{name_of(path)} holds no prompts")
+    if unasked:
+        note(f"specops: skipped {unasked:,} conversations in which the user says nothing, from {first_unasked}")
 
 
-def marked_encoding(start: bytes) -> str | None:
-    return next((encoding for mark, encoding in MARKS.items() if start.startswith(mark)), None)
+def _prompt_in(record: Any, place: str, folder: Path) -> Prompt | None:
+    fields = _fields_of(record)
+    name = next((name for name in PROMPT_FIELDS if name in fields), None)
+    if name is None:
+        raise ValueError(f"it has no prompt, under any of {', '.join(PROMPT_FIELDS)}")
+    images = _image_names(fields.get("images") or fields.get("image") or [])
+    turns = _turns(name, fields)
+    if name == "conversations":
+        turns = _with_marked_images(turns, len(images))
+    if system := _first(fields, SYSTEM_FIELDS):
+        turns = [{"role": "system", "content": system}, *turns]
+    unplaced = sum(map(_unnamed_images, turns)) < len(images)
+    named: list[str] = []
+    messages = [_message(turn, named, [] if unplaced else images) for turn in turns]
+    while messages and not _asks(messages[-1]):  # a closing answer
+        messages.pop()
+    if not messages and name == "conversations":  # ShareGPT is shipped with some
+        return None
+    if not messages:
+        raise ValueError(f'its "{name}" is empty, or has nothing from the user')
+    placed = sum(parts_of(message).count(IMAGE) for message in messages)
+    paths = tuple(folder / name for name in [*images, *named[:placed]])
+    category = fields.get("category")
+    options = {name: fields[name] for name in OPTIONS if name in fields}
+    return Prompt(place, messages, paths, _first(fields, ID_FIELDS), category and str(category), options)
 
 
-def refuse_nul(text: str, path: Path) -> None:
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL characters, so it is binary or unmarked UTF-16: save it as UTF-8")
+def _fields_of(record: Any) -> dict[str, Any]:
+    """Those that are set, with those of a batch request's body."""
+    if isinstance(record, Row):
+        record = {name: _cell_value(name, cell) for name, cell in record.items()}
+    if not isinstance(record, dict):
+        return {"prompt": record}
+    if "embeddings" in str(record.get("url")) and "body" in record:
+        raise ValueError("it asks for an embedding, and not for text")
+    body = record.get("body", record.get("params"))
+    everything = record | body if isinstance(body, dict) else record
+    return {column_name(name): value for name, value in everything.items() if value is not None}
 
 
-def note_windows_1252(path: Path) -> None:
-    note(f"specops: {path} is not UTF-8, so it is read as Windows-1252")
-
-
-def _decode(data: bytes, path: Path) -> str:
-    marked = marked_encoding(data)
-    for encoding in [marked] if marked else ["utf-8", "windows-1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        refuse_nul(text, path)
-        if encoding == "windows-1252":
-            note_windows_1252(path)
-        return text
-    raise ValueError(f"{path} is not text in an encoding that can be told from its bytes: save it as UTF-8")
-
-
-def _parse(text: str, path: Path, first_line: int) -> Any:
+def _cell_value(name: str, cell: str) -> Any:
+    """A table holds numbers and lists as text. What is neither stays text, for whoever uses it to refuse."""
+    if name in FRACTIONS:
+        cell = cell.replace(",", ".")
+    if name in ("stop", "image", "images") and not cell.startswith('["'):
+        return cell
+    if name not in (*OPTIONS, "image", "images", "turns", "messages", "conversations", "conversation"):
+        return cell
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise ValueError(f"{path}, line {line} is not JSON: {error.msg} (column {error.colno})") from None
+        return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
     except (ValueError, RecursionError):
-        raise ValueError(f"{path}, line {first_line} is nested too deeply, or has a number that is too long") from None
+        return cell
 
 
-def _prompt_in(record: Any, place: str) -> str:
-    if isinstance(record, dict):
-        turns = record.get("turns")
-        record = record.get("prompt", turns[0] if isinstance(turns, list) and turns else None)
-    if not isinstance(record, str) or not record.strip():
-        raise ValueError(f'{place} must be a string, {{"prompt": "..."}} or {{"turns": ["...", ...]}}, and not empty')
-    return record
+def _first(fields: Mapping[str, Any], names: tuple[str, ...]) -> Any:
+    return next((fields[name] for name in names if name in fields), None)
 
 
-def _images_in(record: Any, place: str) -> list[str]:
-    named = (record.get("images") or record.get("image") or []) if isinstance(record, dict) else []
+def _turns(name: str, fields: Mapping[str, Any]) -> list[Message]:
+    value = fields[name]
+    if name == "turns" and isinstance(value, list) and value:  # the later ones follow answers that are not there
+        value = value[0] if isinstance(value[0], str) else [{"role": "user"} | _turn(value[0])]
+    elif name in ("turns", "messages", "conversations", "conversation") and not isinstance(value, list):
+        raise ValueError(f'its "{name}" must be a JSON list')
+    if isinstance(value, list):
+        return [*map(_turn, value)]
+    if not isinstance(value, str):
+        raise ValueError(f'its "{name}" must be a string, or a list of messages')
+    given = [fields.get(other, "") for other in ("input", "context") if name in ("instruction", "question")]
+    if not all(isinstance(text, str) for text in given):
+        raise ValueError(f'the "input" or "context" of its "{name}" must be a string')
+    return [{"role": "user", "content": "\n\n".join([value, *filter(str.strip, given)])}]
+
+
+def _turn(turn: Any) -> Message:
+    if not isinstance(turn, dict):
+        raise ValueError('a message must be an object, such as {"role": "user", "content": "..."}')
+    return turn | {ours: turn[theirs] for theirs, ours in (("from", "role"), ("value", "content")) if theirs in turn}
+
+
+def _with_marked_images(turns: list[Message], count: int) -> list[Message]:
+    """LLaVA's data sets have <image> where each of a record's images belongs."""
+    texts = [turn.get("content") for turn in turns]
+    if not count or not all(isinstance(text, str) for text in texts) or str(texts).count("<image>") != count:
+        return turns
+    pieces = (re.split(r"\n?(<image>)\n?", turn["content"]) for turn in turns)
+    contents = ([IMAGE if piece == "<image>" else piece for piece in each if piece] for each in pieces)
+    return [turn | {"content": content} for turn, content in zip(turns, contents, strict=True)]
+
+
+def _unnamed_images(turn: Message) -> int:
+    return turn["content"].count(IMAGE) if isinstance(turn.get("content"), list) else 0
+
+
+def _message(turn: Message, named: list[str], listed: list[str]) -> Message:
+    """Adds its images to `named`. A part that names no file takes the next of those `listed`."""
+    role = ROLES.get(str(turn.get("role")).lower())
+    if role is None:
+        raise ValueError(f"a message's role must be system, user, assistant or tool, got {turn.get('role')!r:.40}")
+    if turn.get("content") is None and role != "assistant":
+        raise ValueError('a message has no "content"')
+    content = turn.get("content") or ""
+    given: list[Any] = content if isinstance(content, list) else [content]
+    parts: list[dict[str, str]] = []
+    for part in given:
+        kind = part.get("type") if isinstance(part, dict) else None
+        text = part.get("text") if kind in ("text", "input_text", "output_text") else part
+        if isinstance(text, str):
+            before = [parts.pop()["text"]] if parts and parts[-1] != IMAGE else []
+            parts.append({"type": "text", "text": "\n".join([*before, text])})
+        elif kind in ("image", "image_url", "input_image"):
+            source = _first(part, ("image", "path", "url", "image_url")) or (listed.pop(0) if listed else None)
+            named += _image_names([source.get("url") if isinstance(source, dict) else source])
+            parts.append(IMAGE)
+        else:
+            raise ValueError(f"a message's content must be text or images, got {kind or part!r:.40}")
+    kept = {name: turn[name] for name in ("name", "tool_calls", "tool_call_id") if turn.get(name)}
+    return {"role": role, "content": parts if IMAGE in parts else parts[0]["text"], **kept}
+
+
+def _asks(message: Message) -> bool:
+    is_filled = IMAGE in parts_of(message) or bool(text_of(message).strip())
+    return message["role"] == "tool" or (message["role"] == "user" and is_filled)
+
+
+def _image_names(named: Any) -> list[str]:
     names = [named] if isinstance(named, str) else named
     if not isinstance(names, list) or not all(isinstance(name, str) and name.strip() for name in names):
-        raise ValueError(f'{place}: "image" or "images" must be the name of a file, or a list of them')
-    return names
+        raise ValueError('"image" or "images" must be the name of a file, or a list of them')
+    return list(names)

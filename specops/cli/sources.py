@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import errno
 import itertools
 import os
@@ -12,27 +13,17 @@ from typing import Any
 import specops
 from specops._checks import whole_number
 from specops._library import MAX_POSITIONS
-from specops.cli.corpus import FIELDS, read_corpus
+from specops.cli.corpus import open_corpus, read_corpus
+from specops.cli.encoder import Encoder
 from specops.cli.prompts import read_prompts
-from specops.runtime.loading import encode, load_model, load_tokenizer
+from specops.cli.records import STANDARD_INPUT
+from specops.runtime.loading import load_model, load_tokenizer
 from specops.runtime.sampling import SamplingParams
 
 PIECES_AT_ONCE = 64
 PROMPTS_AT_ONCE = 16
 
 Batches = Iterator[list[list[int]]]  # of documents
-
-
-def add_arguments(command: argparse.ArgumentParser, verb: str, output: str) -> None:
-    add = command.add_argument
-    add("files", nargs="*", type=Path, metavar="FILE", help="text, JSON Lines or a JSON list; it may be gzipped")
-    add("--model", required=True, metavar="NAME_OR_FOLDER", help="whose tokenizer to use; --prompts also runs it")
-    add("--output", required=True, type=Path, metavar="FILE", help=output)
-    add("--field", action="append", metavar="NAME", help=f"a JSON field to {verb}; default: {', '.join(FIELDS)}")
-    add("--prompts", type=Path, metavar="FILE", help=f"also {verb} the model's own answers to these")
-    add("--max-new-tokens", type=int, default=256, metavar="N", help="of each answer; default: 256")
-    add("--temperature", type=float, default=0.8, metavar="T", help="of the answers; default: 0.8")
-    add("--device", default="cpu", choices=["cpu", "cuda"], help="default: cpu")
 
 
 class Sources:
@@ -43,12 +34,18 @@ class Sources:
             raise ValueError(f"there is nothing to {verb}: name some files, or pass --prompts")
         SamplingParams(args.temperature)
         whole_number("--max-new-tokens", args.max_new_tokens, 1, MAX_POSITIONS)
+        if [*args.files, args.prompts].count(STANDARD_INPUT) > 1:
+            raise ValueError("standard input (-) can be read only once")
         self.args, self.total_bytes = args, sum(map(_size_of, args.files))
-        self.prompts = read_prompts(args.prompts) if args.prompts else []
+        self.prompts: list[list[int]] = []
+        if args.prompts:
+            prompts = [*read_prompts(args.prompts)]
+            encoder = Encoder(args.model)
+            self.prompts = [encoder.encode(dataclasses.replace(prompt, images=())).tokens for prompt in prompts]
         self.tokenizer = load_tokenizer(args.model)
 
     def batches(self, doing: str) -> Batches:
-        answers = _answers(self.args, self.tokenizer, self.prompts) if self.prompts else ()
+        answers = _answers(self.args, self.prompts) if self.prompts else ()
         texts = _encoded(self.args.files, self.args.field, self.tokenizer, self.total_bytes, doing)
         is_empty = True
         for batch in itertools.chain(texts, answers):
@@ -72,6 +69,8 @@ def check_output(path: Path, kind: str, read: Callable[[Path], object]) -> None:
 
 
 def _size_of(path: Path) -> int:
+    if path == STANDARD_INPUT:
+        return 0
     if path.is_dir():
         raise ValueError(f"{path} is a folder: name the files in it, as in {path / '*.txt'}")
     if path.exists() and not os.access(path, os.R_OK):
@@ -88,8 +87,8 @@ def _progress(total: int, **options: Any) -> Any:
 def _encoded(paths: Sequence[Path], fields: list[str] | None, tokenizer: Any, total: int, doing: str) -> Batches:
     with _progress(total, desc=doing, unit="B", unit_scale=True) as bar:
         for path in paths:
-            with path.open("rb") as file:
-                pieces, done = read_corpus(file, path, fields), 0
+            with open_corpus(path, fields) as reader:
+                file, pieces, done = reader.file, read_corpus(reader), 0
                 while batch := list(itertools.islice(pieces, PIECES_AT_ONCE)):
                     yield tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]
                     now = file.tell() if file.seekable() else done + sum(map(len, batch))
@@ -97,11 +96,11 @@ def _encoded(paths: Sequence[Path], fields: list[str] | None, tokenizer: Any, to
                     done = now
 
 
-def _answers(args: argparse.Namespace, tokenizer: Any, prompts: list[str]) -> Batches:
+def _answers(args: argparse.Namespace, prompts: list[list[int]]) -> Batches:
     """Checks every prompt now, and decodes later."""
     decoder, streams = specops.Decoder(load_model(args.model, args.device), None), []
     for first in range(0, len(prompts), PROMPTS_AT_ONCE):
-        batch = [encode(tokenizer, prompt) for prompt in prompts[first : first + PROMPTS_AT_ONCE]]
+        batch = prompts[first : first + PROMPTS_AT_ONCE]
         seeds = range(first, first + len(batch))
         try:
             streams.append(decoder.stream(batch, args.max_new_tokens, temperature=args.temperature, seed=seeds))

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import statistics
@@ -14,12 +16,11 @@ from typing import Any
 from specops._checks import amount, whole_number
 from specops._library import MAX_POSITIONS, MAX_VOCABULARY
 from specops._messages import inert, note
-from specops.cli import questions
-from specops.cli.images import find_images
-from specops.cli.prompts import Question
+from specops.cli.encoder import Encoder
+from specops.cli.images import find_images, read_image
+from specops.cli.prompts import Prompt, read_prompts
 from specops.decoding import Decoder
 from specops.dream._answers import Answer, Recorder
-from specops.dream._fitting import LOSSES
 from specops.dream._network import Config
 from specops.dream._training import AnswerFiles, Run, Settings, fingerprint, sole_use
 from specops.runtime.loading import check_model_name, load_model
@@ -27,28 +28,6 @@ from specops.runtime.loading import check_model_name, load_model
 PROMPTS_AT_ONCE = 32
 MAX_QUESTIONS = 1_000_000
 LINE_SECONDS = 30  # between lines of progress, where there is no terminal to draw a bar on
-
-
-def add_arguments(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add("--model", required=True, metavar="NAME_OR_FOLDER", help="the target: a language or vision-language model")
-    add("--prompts", required=True, type=Path, metavar="FILE", help="text with a prompt on each line, or JSON Lines")
-    add("--images", nargs="+", default=[], type=Path, metavar="FILE_OR_FOLDER", help="each is asked every prompt")
-    add("--output", required=True, type=Path, metavar="FOLDER", help="for `specops generate --drafter`")
-    add("--answers", type=Path, metavar="FOLDER", help="where the answers are kept, to share them; default: the output")
-    add("--device", default="cpu", choices=["cpu", "cuda"], help="default: cpu")
-    questions.add_arguments(command)
-    add("--max-new-tokens", type=int, default=128, metavar="N", help="of each answer; default: 128")
-    add("--temperature", type=float, default=0.5, metavar="T", help="of the answers; default: 0.5")
-    add("--epochs", type=int, default=4, metavar="N", help="passes over the answers; default: 4")
-    add("--batch", type=int, default=4, metavar="N", help="answers in a step; default: 4")
-    add("--learning-rate", type=float, default=1e-3, metavar="R", help="at its peak; default: 0.001")
-    add("--loss", default="forward_kl", choices=LOSSES, help="default: forward_kl")
-    add("--vocab-size", type=int, default=8192, metavar="N", help="the most tokens that it scores; default: 8192")
-    add("--seed", type=int, default=0, help="of the first weights, the order and the noise; default: 0")
-    add("--no-cross-attention", action="store_true", help="do not attend to the target's features")
-    add("--inner-weight", type=float, default=0.2, metavar="W", help="of the loss on inner layers; default: 0.2")
-    add("--image-fraction", type=float, default=0.5, metavar="F", help="of image tokens that it reads; default: 0.5")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -65,9 +44,10 @@ def run(args: argparse.Namespace) -> None:
     whole_number("--max-new-tokens", args.max_new_tokens, 2, MAX_POSITIONS)
     amount("--temperature", args.temperature)
     fraction = amount("--image-fraction", args.image_fraction, most=1)
-    asked = _questions(args)
+    asked = [*itertools.islice(read_prompts(args.prompts), MAX_QUESTIONS + 1)]
     check_model_name(args.model, args.device)
-    encoder = questions.Encoder(args.model, asked, args.raw, args.no_split)
+    encoder = Encoder(args.model, raw=args.raw, no_split=args.no_split)
+    asked = _checked(asked, args.images, encoder)
     model = load_model(args.model, args.device)
     config = Config.fitting(model, cross_attention=not args.no_cross_attention, image_fraction=fraction)
     recipe = {"model": fingerprint(model), "prompts and images": _digest(asked)}
@@ -85,18 +65,32 @@ def run(args: argparse.Namespace) -> None:
     print(inert(f"{training.done:,} steps on {len(answers):,} answers of {tokens:,} tokens. Wrote {args.output}"))
 
 
-def _questions(args: argparse.Namespace) -> list[Question]:
-    prompts, images = questions.questions_in(args.prompts, args.model), find_images(args.images)
+def _checked(prompts: Sequence[Prompt], folders: Sequence[Path], encoder: Encoder) -> list[Prompt]:
+    """Each prompt about each image. Only the processing of images, which is slow, is left for later."""
+    images = find_images(folders)
+    if images and not encoder.processor:
+        raise ValueError(f"{encoder.model} takes no images")
     whole_number("the number of prompts times that of images", len(prompts) * max(len(images), 1), 1, MAX_QUESTIONS)
-    return [Question(text, (image, *own)) for image in images for text, own in prompts] or prompts
+    prompts = [dataclasses.replace(prompt, images=encoder.images_of(prompt)) for prompt in prompts]
+    asked = [dataclasses.replace(prompt, images=(image, *prompt.images)) for image in images for prompt in prompts]
+    for prompt in asked[: len(prompts)] or prompts:
+        encoder.check(prompt)
+    for path in dict.fromkeys([*images, *(path for prompt in prompts for path in prompt.images)]):
+        read_image(path)
+    return asked or prompts
 
 
-def _digest(asked: Sequence[Question]) -> str:
-    """By the images' contents, so that a folder may be moved."""
-    paths = {path for question in asked for path in question.images}
+def _digest(asked: Sequence[Prompt]) -> str:
+    """By the images' contents, so that a folder may be moved. Stored runs hold it, so it must not change."""
+    paths = {path for prompt in asked for path in prompt.images}
     contents = {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
-    everything = [[text, *map(contents.get, images)] for text, images in asked]
+    everything = [[_said(prompt), *map(contents.get, prompt.images)] for prompt in asked]
     return hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:12]
+
+
+def _said(prompt: Prompt) -> Any:
+    tools = prompt.options.get("tools")
+    return prompt.messages[0]["content"] if len(prompt.messages) == 1 and not tools else [prompt.messages, tools]
 
 
 class Progress:
@@ -125,7 +119,7 @@ class Progress:
 
 
 def _answer(
-    args: argparse.Namespace, model: Any, encoder: questions.Encoder, asked: Sequence[Question], files: AnswerFiles
+    args: argparse.Namespace, model: Any, encoder: Encoder, asked: Sequence[Prompt], files: AnswerFiles
 ) -> None:
     batches = {n: range(len(asked))[n * PROMPTS_AT_ONCE : (n + 1) * PROMPTS_AT_ONCE] for n in files.missing()}
     if not batches:  # another run has just finished them
@@ -134,7 +128,8 @@ def _answer(
     decoder = Decoder(model, recorder)
 
     def stream(batch: range) -> Any:
-        prompts, images = zip(*(encoder(asked[index], decoder) for index in batch), strict=True)
+        encoded = (encoder.encode(asked[index]) for index in batch)
+        prompts, images = zip(*((each.tokens, encoder.features(each, decoder)) for each in encoded), strict=True)
         try:
             return decoder.stream(prompts, args.max_new_tokens, temperature=args.temperature, seed=batch, images=images)
         except ValueError as error:

@@ -13,12 +13,6 @@ from specops.cli import sources
 from specops.vocab.ranking import Ranking, id_count, read_fields
 
 
-def add_arguments(command: argparse.ArgumentParser) -> None:
-    sources.add_arguments(command, "count", "the ranking, as JSON")
-    add = command.add_argument
-    add("--size", type=int, metavar="N", help="the subset to use unless another is asked for; default: a quarter")
-
-
 def rank_tokens(args: argparse.Namespace) -> None:
     sources.check_output(args.output, "ranking", read_fields)
     text = sources.Sources(args, "count")

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from specops import _library
+from specops._library import MAX_POSITIONS
 from specops._messages import HOW_TO_REBUILD
 from specops.runtime.architecture import IMAGE_TYPES, check_config, unsupported
+from specops.runtime.chat import ChatTokenizer
 from specops.runtime.recurrent import SCANS
 
 # For each loader, the files of which any one shows that a download is in the cache.
@@ -123,22 +125,22 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def check_unicode(prompt: str) -> None:
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise ValueError("the text is not valid Unicode") from None
+def context_length(config: Any) -> int:
+    """The most tokens that the model was made to read, rotary scaling counted."""
+    text = config.get_text_config(decoder=True)
+    names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    length = next((getattr(text, name) for name in names if (getattr(text, name, None) or 0) > 0), MAX_POSITIONS)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):  # with the other types, `length` is already scaled
+        unscaled = rope.get("original_max_position_embeddings") or length
+        length = max(length, int(unscaled * (rope.get("factor") or 1)))
+    return min(length, MAX_POSITIONS)
 
 
-def encode(tokenizer: Any, prompt: str, chat: bool = True) -> list[int]:
-    """As a user's turn, if the model has a chat template."""
-    check_unicode(prompt)
-
-    def as_turn(content: Any) -> list[int]:
-        turn = [{"role": "user", "content": content}]
-        return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False))
-
-    if chat and tokenizer.chat_template:
-        drops_strings = as_turn("a") == as_turn("b")  # as LLaVA's does, which reads only lists of parts
-        return as_turn([{"type": "text", "text": prompt}] if drops_strings else prompt)
-    return list(tokenizer.encode(prompt))
+def encode(tokenizer: Any, prompt: str) -> list[int]:
+    """As a user's turn, if the model has a chat template. What it says stays text."""
+    chat = ChatTokenizer(tokenizer)
+    text = chat.escape(prompt)
+    if chat.has_template:
+        return chat.encode(chat.render([{"role": "user", "content": text}]), add_special_tokens=False)
+    return chat.encode(text, add_special_tokens=True)
