@@ -29,11 +29,12 @@ if TYPE_CHECKING:
     from specops.adapters.transformers import generate
     from specops.decoding import Decoder, Generation, measure_drafter, plan_tree
     from specops.drafters import Drafter, ModelDrafter
-    from specops.runtime import Draft, Request, Sampler, SamplingParams, Session, speculative_step
+    from specops.runtime import Conversation, Draft, Request, Sampler, SamplingParams, Session, speculative_step
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Conversation",
     "Decoder",
     "Draft",
     "Drafter",

@@ -20,9 +20,9 @@ void observe(TreeGrower& grower, const Rows<int>& emitted, const Rows<int>& toke
   grower.observe(emitted, guesses);
 }
 
-void add_sequence(TreeGrower& grower, const std::vector<int>& tokens, int prompt_length, float temperature,
-                  int64_t seed, int64_t group) {
-  grower.add_sequence(tokens, {prompt_length, temperature, seed}, group);
+int add_sequence(TreeGrower& grower, const std::vector<int>& tokens, int prompt_length, float temperature, int64_t seed,
+                 int64_t group) {
+  return grower.add_sequence(tokens, {prompt_length, temperature, seed}, group);
 }
 
 std::shared_ptr<CorpusIndex> index_corpus(const pybind11::buffer& text) {
@@ -49,6 +49,7 @@ PYBIND11_MODULE(_host, module) {
       .def(pybind11::init<std::shared_ptr<CorpusIndex>>(), pybind11::arg("corpus") = nullptr)
       .def("start", &TreeGrower::start)
       .def("add_sequence", &specops::add_sequence)
+      .def("end_sequence", &TreeGrower::end_sequence)
       .def("rewind", &TreeGrower::rewind)
       .def("grow", &TreeGrower::grow, pybind11::arg(), pybind11::arg(), pybind11::arg(),
            pybind11::arg() = specops::kMaxNodes)

@@ -30,16 +30,35 @@ class TreeGrower {
     std::erase_if(memories_, [](const auto& each) { return each.first != kShared; });
     memories_[kShared].index = SuffixIndex();
     sequences_.clear();
+    added_ = ended_tokens_ = 0;
     nodes_.clear();
     roots_ = 0;
   }
 
-  // Only the sequences of one group learn from each other.
-  void add_sequence(const std::vector<int>& tokens, Sampling sampling, int64_t group) {
+  // Gives it the next number. Only the sequences of one group learn from each other.
+  int add_sequence(const std::vector<int>& tokens, Sampling sampling, int64_t group) {
     if (tokens.empty()) throw std::invalid_argument("a sequence must hold a token");
     Memory& memory = memories_[group];
-    sequences_.push_back({&memory, memory.index.add_sequence(), sampling});
-    sequences_.back().append(tokens);
+    ++memory.running;
+    sequences_.emplace(added_, Sequence{&memory, group, memory.index.add_sequence(), sampling});
+    sequences_.at(added_).append(tokens);
+    return added_++;
+  }
+
+  // A group is forgotten with its last sequence. The shared one's ended texts are, once there are many.
+  void end_sequence(int sequence) {
+    const Sequence ended = sequences_.at(sequence);
+    sequences_.erase(sequence);
+    --ended.memory->running;
+    if (ended.group != kShared) {
+      if (!ended.memory->running) memories_.erase(ended.group);
+    } else if ((ended_tokens_ += int(ended.tokens().size())) > kMostEndedTokens) {
+      const SuffixIndex old = std::exchange(ended.memory->index, SuffixIndex());
+      for (auto& [number, own] : sequences_) {
+        if (own.group == kShared) own.append(old[std::exchange(own.place, own.memory->index.add_sequence())]);
+      }
+      ended_tokens_ = 0;
+    }
   }
 
   // Makes a sequence its first `kept` tokens, and then `tokens`.
@@ -110,7 +129,7 @@ class TreeGrower {
             .predictor.learn(predict(context, nodes_[tree].sequence, int(depth)), emitted[tree][depth]);
       }
     }
-    for (size_t tree = 0; tree < roots_; ++tree) sequences_[nodes_[tree].sequence].append(emitted[tree]);
+    for (size_t tree = 0; tree < roots_; ++tree) sequences_.at(nodes_[tree].sequence).append(emitted[tree]);
     std::stable_sort(nodes_.begin(), nodes_.end(), [](const Node& a, const Node& b) { return a.tree < b.tree; });
     // Backwards, so that the likeliest nodes are the newest in a row's running mean.
     for (size_t row = nodes_.size(); row-- > 0;)
@@ -120,6 +139,7 @@ class TreeGrower {
   }
 
  private:
+  static constexpr int kMostEndedTokens = 1 << 16;  // about 15 MB of the index
   static constexpr float kLeastChance = 0.002f;
   // Even the surest copy ends, more often than the predictor can express. Along a chain that error would compound.
   static constexpr float kSurprise = 0.07f;
@@ -128,10 +148,12 @@ class TreeGrower {
     SuffixIndex index;
     Recycler recycler;
     Predictor predictor;
+    int running = 0;
   };
 
   struct Sequence {
     Memory* memory;
+    int64_t group;
     int place;  // in its index
     Sampling sampling;
 
@@ -157,18 +179,19 @@ class TreeGrower {
   };
 
   std::vector<Predictor::Candidate> predict(const Context& context, int sequence, int depth) const {
-    const Sequence& own = sequences_[sequence];
+    const Sequence& own = sequences_.at(sequence);
     const auto [prompt_length, temperature, seed] = own.sampling;
-    const auto& [index, recycler, predictor] = *own.memory;
+    const auto& [index, recycler, predictor, running] = *own.memory;
     const uint64_t key = stream_key(seed, own.tokens().size() - 1 + depth, Purpose::fixed, 0);
     return predictor.predict({context, own.place, prompt_length, temperature, key, corpus_.get()}, index, recycler);
   }
 
-  Memory& memory_of(const Node& node) { return *sequences_[node.sequence].memory; }
+  Memory& memory_of(const Node& node) { return *sequences_.at(node.sequence).memory; }
 
   std::shared_ptr<const CorpusIndex> corpus_;
   std::map<int64_t, Memory> memories_;  // by group
-  std::vector<Sequence> sequences_;
+  std::map<int, Sequence> sequences_;   // that are running
+  int added_ = 0, ended_tokens_ = 0;
   std::vector<Node> nodes_;  // the roots, then the others in the order grown
   size_t roots_ = 0;
 };

@@ -358,10 +358,8 @@ def test_a_reader_in_another_thread_gets_the_text_and_is_released_by_an_error():
 
 
 def passes_of(monkeypatch, **options):
-    steps, step = [], specops.decoding.decoder.drafted_step
-    monkeypatch.setattr(
-        specops.decoding.decoder, "drafted_step", lambda *arguments: steps.append(1) or step(*arguments)
-    )
+    steps, step = [], specops.decoding.batch.drafted_step
+    monkeypatch.setattr(specops.decoding.batch, "drafted_step", lambda *arguments: steps.append(1) or step(*arguments))
     assert new_tokens(ours(**options)) == PLAIN
     monkeypatch.undo()
     return len(steps)

@@ -79,7 +79,7 @@ def test_sampling_passes_the_audit(case, monkeypatch):
     monkeypatch.setattr(session, "PREFILL_ROWS", {"cpu": 8192})
     (shape, make), seen = AUDITED[case], []
     steering = [*make(), Controller(observe=lambda outcome: seen.extend(outcome.drafts))]
-    decoder = specops.Decoder(bigram(TARGET), ModelDrafter(bigram(DRAFT), **shape), controller=steering)
+    decoder = specops.Decoder(bigram(TARGET), ModelDrafter(bigram(DRAFT), **shape), controller=steering, max_batch=3000)
 
     def verifier(step):
         return torch.tensor(tokens_of(decoder.generate([[0]] * len(step.seeds), 5, temperature=1, seed=step.seeds)))

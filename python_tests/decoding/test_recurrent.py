@@ -10,6 +10,7 @@ from python_tests.decoding.models import RECURRENT, Oracle, greedy, paths_of, pr
 from python_tests.decoding.test_model_drafter import CHAIN, TREE, drafts_of, logits_after
 from python_tests.ops.test_torch import DEVICES
 from specops.drafters.levels import LevelReader
+from specops.runtime.graphs import Graphs
 
 
 class WatchingOracle(Oracle):
@@ -78,7 +79,7 @@ def test_a_hybrid_that_drafts_for_itself_is_always_accepted():
 
 def test_a_draft_model_starts_again_when_its_text_goes_back():
     model, (text,) = tiny("qwen3_next"), prompts(12)
-    reader = LevelReader(specops.Session(model))
+    reader = LevelReader(specops.Session(model), Graphs())
     for length in (12, 7, 7, 9):
         expected = model.model(torch.tensor([text[:length]])).last_hidden_state[:, -1]
         torch.testing.assert_close(reader.roots({0: text[:length]}, 1, 1), expected, rtol=1e-4, atol=1e-4)

@@ -15,7 +15,7 @@ class Step:
     """A step that is about to be drafted."""
 
     requests: Sequence[Request]  # the unfinished ones
-    first: bool  # of its batch, so that a draft model has still to read the prompts
+    first: bool  # for some of them, so that a draft model has still to read their prompts
     hidden: Tensor | None = None  # [B, H], given `reads_target`: what the target's head read to give each last token
 
 

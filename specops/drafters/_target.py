@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from specops.controllers._base import Controller
+from specops.drafters.base import Learnt
 from specops.drafters.levels import TargetReader
 from specops.drafters.model import ModelDrafter
 from specops.runtime.admission import admit
 from specops.runtime.draft import Draft
 from specops.runtime.plan import Plan
+from specops.runtime.request import Request
 from specops.runtime.session import Session
 
 HALVES = ("attention", "mlp")
@@ -22,6 +24,7 @@ class TargetDrafter(ModelDrafter):
     uses_session = True
     _skip: frozenset[tuple[int, str]] = frozenset()
     _narrow: Callable[[Plan], Any] | None = None
+    _learnt: Learnt[Any]  # if it learns
 
     def __init__(self, model: Any, assistant: Any = None, /, **options: Any) -> None:
         if (target := admit(model)).architecture.is_recurrent:
@@ -37,18 +40,30 @@ class TargetDrafter(ModelDrafter):
         if session.runner.inner is not self._target:
             raise ValueError("this drafter was made for another model than the Decoder's: give both the same object")
         # Drafting for the last batch would now overwrite what the target caches for the next.
-        self._session, self._is_attached, self._texts = session, True, {}
+        self._session, self._is_attached, self._running = session, True, {}
         self._reader = None  # or two batches' caches would be held at once
         if not self._has_assistant:
             self._runner = session.runner
+        if self._learns:
+            self._learnt.clear()
 
-    def _make_reader(self, lengths: list[int]) -> Any:
+    def join(self, requests: Sequence[Request]) -> None:
+        if self._learns:
+            self._learnt.join(requests)
+        super().join(requests)
+
+    def observe_end(self, request: Request) -> None:
+        super().observe_end(request)
+        if self._learns:
+            self._learnt.leave(request)
+
+    def _make_reader(self) -> Any:
         if not self._is_attached:
             raise RuntimeError("this drafter has not been given the target's session: pass it to a Decoder directly")
         self._is_attached = False
-        return super()._make_reader(lengths) if self._has_assistant else TargetReader(self._session)
+        return super()._make_reader() if self._has_assistant else TargetReader(self._session, self.graphs)
 
-    def _draft(self, *arguments: Any) -> list[Draft]:
+    def _draft(self, *arguments: Any) -> Sequence[Draft]:
         self._reader.options = {"head": False, "skip": self._skip, "narrow": self._narrow}
         return super()._draft(*arguments)
 

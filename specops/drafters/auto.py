@@ -20,22 +20,31 @@ class AutoDrafter(Recycling):
 
     def start(self, requests: Sequence[Request]) -> None:
         self.grower.start()
+        self.sequences: dict[int, int] = {}  # the grower's number for each request
+        self.join(requests)
+
+    def join(self, requests: Sequence[Request]) -> None:
         for request in requests:
             group, temperature = _host.SHARED if request.group is None else request.group, request.sampling.temperature
-            self.grower.add_sequence(request.tokens, request.prompt_length, temperature, request.seed, group)
+            self.sequences[request.index] = self.grower.add_sequence(
+                request.tokens, request.prompt_length, temperature, request.seed, group
+            )
         if requests[0].group is not None:
             self.sizer.forget_rate()
 
     def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
         for request, length in zip(requests, kept, strict=True):
-            self.grower.rewind(request.index, length, request.tokens[length:])
+            self.grower.rewind(self.sequences[request.index], length, request.tokens[length:])
+
+    def observe_end(self, request: Request) -> None:
+        self.grower.end_sequence(self.sequences.pop(request.index))
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         self.began = time.perf_counter()
         roots, limits = len(requests), self.limits
         depths = [min(request.room - 1, most) for request, most in zip(requests, limits.depths(roots), strict=True)]
         budget = min(self.sizer.most_rows(roots) - roots, limits.budget)
-        chances = self.grower.grow([request.index for request in requests], depths, budget, limits.nodes)
+        chances = self.grower.grow([self.sequences[each.index] for each in requests], depths, budget, limits.nodes)
         return [Draft(tokens, parents) for tokens, parents in self.grower.keep(self.sizer.choose(roots, chances))]
 
     def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:

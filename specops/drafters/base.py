@@ -2,7 +2,9 @@
 
 import abc
 import copy
+from collections import Counter
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -12,9 +14,10 @@ from specops.controllers._limits import UNLIMITED, Limits
 from specops.runtime.draft import Draft, check_drafts
 from specops.runtime.plan import Watcher
 from specops.runtime.request import Request
+from specops.runtime.result import Cost, Step
 from specops.runtime.sampler import Sampler
 from specops.runtime.session import Session
-from specops.runtime.step import StepResult, prefill, speculative_step
+from specops.runtime.step import StepResult, Verifier, prefill, speculative_step
 
 State = TypeVar("State")
 
@@ -32,6 +35,11 @@ class Drafter(abc.ABC):
     def observes_logits(self) -> bool:
         return type(self).observe is not Drafter.observe
 
+    @property
+    def can_join(self) -> bool:
+        """Not if `start` does something that no `join` was written for. Then new requests wait for a new batch."""
+        return "join" in next(vars(kind) for kind in type(self).__mro__ if vars(kind).keys() & {"start", "join"})
+
     def check_controller(self, controller: Controller) -> None:
         """Raises if it cannot follow that controller."""
         if controller.weigh or controller.go_on:
@@ -43,8 +51,12 @@ class Drafter(abc.ABC):
     def attach(self, session: Session) -> None:  # noqa: B027
         """Called before each batch's prefill, with the target's session. Each request is there under its index."""
 
-    def start(self, requests: Sequence[Request]) -> None:  # noqa: B027
-        """Called once a batch, after the prefill, with all its requests."""
+    def start(self, requests: Sequence[Request]) -> None:
+        """Called once a batch, after its first prefill, with those requests. By default they just join."""
+        self.join(requests)
+
+    def join(self, requests: Sequence[Request]) -> None:  # noqa: B027
+        """Called after the prefill of requests that join a running batch."""
 
     @abc.abstractmethod
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
@@ -87,6 +99,10 @@ class Wrapper(Drafter):
         self.drafter, self.uses_session = drafter, drafter.uses_session
         self.observed_layers, self.observe_attention = drafter.observed_layers, drafter.observe_attention
 
+    @property
+    def can_join(self) -> bool:
+        return super().can_join and self.drafter.can_join
+
     def check_controller(self, controller: Controller) -> None:
         self.drafter.check_controller(controller)
 
@@ -95,6 +111,9 @@ class Wrapper(Drafter):
 
     def start(self, requests: Sequence[Request]) -> None:
         self.drafter.start(requests)
+
+    def join(self, requests: Sequence[Request]) -> None:
+        self.drafter.join(requests)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         return propose_under(self.drafter, requests, self.limits, self.controllers)
@@ -119,15 +138,27 @@ class Wrapper(Drafter):
 
 
 class Learnt(Generic[State]):
-    """What a drafter learns: one state for all who share, and for a batch's time a copy of it for each other group."""
+    """What a drafter learns: one state for all who share, and a copy of it for each other group while that runs."""
 
     def __init__(self, shared: State) -> None:
         self.shared = self.first = shared  # `first` is that of the last batch's first request
+        self.clear()
 
-    def start(self, requests: Sequence[Request]) -> None:
-        groups = {request.group for request in requests}
-        self.states = {group: self.shared if group is None else copy.deepcopy(self.shared) for group in groups}
-        self.first = self[requests[0]]
+    def clear(self) -> None:
+        self.states: dict[int | None, State] = {}
+        self.members = Counter[int | None]()
+
+    def join(self, requests: Sequence[Request]) -> None:
+        is_first = not self.members
+        self.members.update(request.group for request in requests)
+        for group in {request.group for request in requests} - self.states.keys():
+            self.states[group] = self.shared if group is None else copy.deepcopy(self.shared)
+        self.first = self[requests[0]] if is_first else self.first
+
+    def leave(self, request: Request) -> None:
+        self.members[request.group] -= 1
+        if not self.members[request.group]:
+            del self.members[request.group], self.states[request.group]
 
     def __getitem__(self, request: Request) -> State:
         return self.states[request.group]
@@ -143,7 +174,9 @@ def propose_under(
     finally:  # it may serve other decoders too
         drafter.limits, drafter.controllers = UNLIMITED, ()
     check_drafts(proposed, len(requests))
-    drafts = proposed if limits == UNLIMITED else limits.cut(proposed)
+    if limits == UNLIMITED:
+        return proposed
+    drafts = limits.cut(proposed)
     if drafter.observes_logits and any(before is not after for before, after in zip(proposed, drafts, strict=True)):
         raise ValueError(
             f"{type(drafter).__name__} observes a row of logits for each draft token, so the loop cannot cut its "
@@ -152,25 +185,42 @@ def propose_under(
     return drafts
 
 
-def drafted_prefill(session: Session, drafter: Drafter, requests: Sequence[Request], sampler: Sampler) -> StepResult:
-    """A batch's prefill, with the drafter looking on."""
-    drafter.attach(session)
-    result = prefill(session, requests, sampler, hidden=drafter.observed_layers, watcher=drafter.observe_attention)
-    drafter.start(requests)
+def drafted_prefill(
+    session: Session,
+    drafter: Drafter,
+    requests: Sequence[Request],
+    sampler: Sampler,
+    verifier: Verifier | None = None,
+    joins: bool = False,
+) -> StepResult:
+    """The prefill of a new batch, or of requests that join one, with the drafter looking on."""
+    if not joins:
+        drafter.attach(session)
+    options: dict[str, Any] = {"hidden": drafter.observed_layers, "watcher": drafter.observe_attention}
+    result = prefill(session, requests, sampler, verifier, **options)
+    drafter.join(requests) if joins else drafter.start(requests)
     if result.hidden:
         drafter.observe_hidden(requests, result.hidden)
     return result
 
 
-def drafted_step(session: Session, drafter: Drafter, requests: Sequence[Request], sampler: Sampler) -> StepResult:
-    """A speculative step on the drafter's proposal, which is then told the outcome."""
+def drafted_step(
+    session: Session, drafter: Drafter, requests: Sequence[Request], sampler: Sampler, verifier: Verifier | None = None
+) -> StepResult:
+    """A speculative step on the drafter's proposal. The drafter is told the outcome, and each result its cost."""
     options: dict[str, Any] = {"hidden": drafter.observed_layers, "watcher": drafter.observe_attention}
-    lengths, drafts = [len(request.tokens) for request in requests], drafter.propose(requests)
+    began, lengths = perf_counter(), [len(request.tokens) for request in requests]
+    drafts, drafted = drafter.propose(requests), perf_counter()
     if lengths != [len(request.tokens) for request in requests]:
         raise ValueError(f"{type(drafter).__name__} has changed a request's tokens: let it work on a copy")
-    result = speculative_step(session, requests, drafts, sampler, prefetch=drafter.prefetch, **options)
+    result = speculative_step(session, requests, drafts, sampler, verifier, prefetch=drafter.prefetch, **options)
+    verified = perf_counter()
     drafter.observe_paths(result.paths)
     drafter.observe(result.emitted, result.logits)
     if result.hidden:
         drafter.observe_hidden(requests, result.hidden)
+    cost = Cost(len(requests), len(result.logits), drafted - began, verified - drafted, perf_counter() - verified)
+    for request, tree, path, run in zip(requests, result.trees, result.paths, result.emitted, strict=True):
+        request.result.steps += 1
+        request.result.history.append(Step(*tree, path, run.copy(), cost))
     return result

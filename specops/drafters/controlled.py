@@ -30,6 +30,14 @@ class Controlled(Wrapper):
         self.hidden: dict[int, Tensor] = {}
         self.drafter.start(requests)
 
+    def join(self, requests: Sequence[Request]) -> None:
+        self.first = True
+        self.drafter.join(requests)
+
+    def observe_end(self, request: Request) -> None:
+        self.hidden.pop(request.index, None)
+        self.drafter.observe_end(request)
+
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         hidden = torch.stack([self.hidden[request.index] for request in requests]) if self.reads_target else None
         self.step, self.first, limits = Step(requests, self.first, hidden), False, UNLIMITED

@@ -46,11 +46,10 @@ class _DynamicExit(ConfidentDrafter):
         if not (norms := [getattr(body, name) for name in FINAL_NORMS if getattr(body, name, None)]):
             raise ValueError(f"{type(body).__name__} has no final norm that dynamic_exit knows")
         # By exit: the tokens that agreed with the last layer's and those that did not, and their summed confidence.
-        self._norm, self._tallies = norms[0], Learnt(torch.zeros(2, 2, len(self._exits), dtype=torch.float64))
+        self._norm, self._learnt = norms[0], Learnt(torch.zeros(2, 2, len(self._exits), dtype=torch.float64))
 
-    def start(self, requests: Sequence[Request]) -> None:
-        super().start(requests)
-        self._tallies.start(requests)
+    def join(self, requests: Sequence[Request]) -> None:
+        super().join(requests)
         self._first_row = -PROMPT_TOKENS
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
@@ -62,12 +61,12 @@ class _DynamicExit(ConfidentDrafter):
         sides = torch.stack([agree, ~agree])
         found = torch.stack([sides, sides * logprobs.view_as(agree).exp()]).cpu()
         for request in {request.group: request for request in requests}.values():
-            self._tallies[request].mul_(DECAY)
+            self._learnt[request].mul_(DECAY)
         for request, own in zip(requests, found.split([*map(len, states)], 2), strict=True):
-            self._tallies[request].add_(own.sum(2))
+            self._learnt[request].add_(own.sum(2))
 
     def _adapt(self, requests: Sequence[Request]) -> bool:
-        (counts, sums), lengths = self._tallies[requests[0]], torch.arange(self._shape.depth + 1)
+        (counts, sums), lengths = self._learnt[requests[0]], torch.arange(self._shape.depth + 1)
         rates, costs = counts[0] / counts.sum(0), torch.tensor(self._exits)[:, None] * lengths + self._layer_count
         best, length = divmod(int(((rates[:, None] ** lengths).cumsum(1) / costs).argmax()), len(lengths))
         self._exit_after(self._exits[best])

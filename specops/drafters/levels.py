@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from specops.runtime.cache import Cache
+from specops.runtime.graphs import Graphs
 from specops.runtime.plan import Plan
 from specops.runtime.recurrent import LevelScans
 from specops.runtime.runner import Runner
@@ -22,9 +23,14 @@ def readable(tokens: list[int], vocabulary: int, runner: Runner) -> list[int]:
 class LevelReader:
     """A draft model, in a session of its own."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, graphs: Graphs) -> None:
+        self.session, self.graphs = session, graphs
         self.options: dict[str, Any] = {"head": False}  # of its passes
+
+    def expect(self, lengths: list[int]) -> None:
+        """The likely lengths of all its texts, whenever there are new ones."""
+        fitting = [min(length, self.session.runner.positions) for length in lengths]
+        self.session.use_graphs(self.graphs, fitting, max(lengths))
 
     def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
         """The hidden state after each text, with room for a tree of that depth and that many nodes read.
@@ -86,6 +92,9 @@ class BlankReader:
 
 class TargetReader(LevelReader):
     """The target, in its own session. Nodes are stored where its next pass will overwrite them."""
+
+    def expect(self, lengths: list[int]) -> None:
+        pass
 
     def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
         self.plant(self.session.cache, {index: len(text) - 1 for index, text in texts.items()}, slots)

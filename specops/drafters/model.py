@@ -24,7 +24,7 @@ from specops.drafters.translation import Translator, as_sequences
 from specops.ops.candidates import tree_merge, tree_select
 from specops.ops.warm_up import MAX_BATCH_SIZE, warm_up
 from specops.runtime.admission import admit
-from specops.runtime.draft import Draft
+from specops.runtime.draft import DeviceDrafts, Draft, owners_of
 from specops.runtime.graphs import Graphs
 from specops.runtime.request import Request
 from specops.runtime.sampler import token_bits
@@ -72,7 +72,7 @@ class ModelDrafter(Drafter):
             raise ValueError("best_first searches for a dynamic tree, so it cannot be given a static one")
         self._runner = admit(model)
         self._device, rows = self._runner.device, len(self._runner.head.weight)
-        self._texts: dict[int, list[int]] = {}
+        self._running: dict[int, Request] = {}
         self._reader: Any = None
         self.graphs = Graphs(enabled=False)  # its model's. They follow the target's
         dynamic, self._drawn = BestFirstShape if best_first else DynamicShape, drawn
@@ -93,12 +93,11 @@ class ModelDrafter(Drafter):
     def attach(self, session: Session) -> None:
         self.graphs.enabled = bool(session.graphs and session.graphs.enabled)
 
-    def _make_reader(self, lengths: list[int]) -> Any:
+    def _make_reader(self) -> Any:
         """For one batch. A subclass may read with part of the model, or with another cache."""
         session = Session(self._runner.model, strict=False)
         self._runner = session.runner
-        session.use_graphs(self.graphs, [min(length, session.runner.positions) for length in lengths], max(lengths))
-        return LevelReader(session)
+        return LevelReader(session, self.graphs)
 
     def _adapt(self, requests: Sequence[Request]) -> bool:
         """Called before each draft, for a subclass to choose how it is made. False is not at all."""
@@ -116,10 +115,19 @@ class ModelDrafter(Drafter):
             )
 
     def start(self, requests: Sequence[Request]) -> None:
-        self._reader = self._make_reader([request.likely_length for request in requests])
-        self._texts = {request.index: request.tokens for request in requests}
+        self._reader, self._running, self._warmed = self._make_reader(), {}, set[Any]()
         if self._translator:
             self._translator.settled.clear()
+        self.join(requests)
+
+    def join(self, requests: Sequence[Request]) -> None:
+        self._running |= {request.index: request for request in requests}
+        self._reader.expect([request.likely_length for request in self._running.values()])
+        self._choose_head([*self._running.values()])
+        if self.graphs.are_used:
+            self._warm_up(requests)
+
+    def _choose_head(self, requests: Sequence[Request]) -> None:
         own = torch.arange(len(self._runner.head.weight))
         proposed = own if self._shared is None else self._shared
         # Sister models often pad their vocabularies to different sizes.
@@ -136,8 +144,6 @@ class ModelDrafter(Drafter):
             raise ValueError("the draft model can propose nothing: none of the tokens that it scores is the target's")
         rows, shared = (None if usable.all() else own[usable].to(self._device)), self._shared
         self._head = Head(self._runner.head, rows, None if shared is None else shared.to(self._device), allowed)
-        if self.graphs.are_used:
-            self._warm_up(requests)
 
     def _warm_up(self, requests: Sequence[Request]) -> None:
         """Reads the prompts, and compiles what the head will need as the batch shrinks."""
@@ -150,10 +156,11 @@ class ModelDrafter(Drafter):
                 self._head.aim_at([request], not self._by_text, False)
                 shape.grow(reader, self._head, hidden, shape.depth, None)
 
-        warm_up(grow, {min(1 << bit, len(requests), MAX_BATCH_SIZE) for bit in range(len(requests).bit_length() + 1)})
+        count = len(self._running)
+        warm_up(grow, {min(1 << bit, count, MAX_BATCH_SIZE) for bit in range(count.bit_length() + 1)})
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        if any(self._texts.get(request.index) is not request.tokens for request in requests):
+        if any(self._running.get(request.index) is not request for request in requests):
             raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
         if self._drawn and self.limits.budget < MAX_BUDGET:
             raise ValueError("Limits.budget keeps the likeliest tokens, which would bias drawn ones: pass drawn=False")
@@ -167,17 +174,21 @@ class ModelDrafter(Drafter):
             limits = dataclasses.replace(limits, budget=limits.budget // len(parts))
         for part, depths in (zip(*pairs, strict=True) for pairs in parts.values()):
             if any(depths) and self._adapt(part):
-                drafts |= dict(
-                    zip([each.index for each in part], self._draft(part, [*depths], limits, controllers), strict=True)
-                )
+                own = self._draft(part, [*depths], limits, controllers)
+                if len(part) == len(requests):  # unread, so that they can stay on the device
+                    return own
+                drafts |= dict(zip([each.index for each in part], own, strict=True))
         return [drafts.get(request.index, Draft()) for request in requests]
 
     def observe_end(self, request: Request) -> None:
         self._reader.release(request.index)
+        del self._running[request.index]
+        if self._translator:
+            self._translator.settled.pop(request.index, None)
 
     def _draft(
         self, requests: Sequence[Request], depths: list[int], limits: Limits, controllers: Sequence[Controller]
-    ) -> list[Draft]:
+    ) -> Sequence[Draft]:
         nodes = min(self._shape.nodes, limits.nodes)
         depth = min(self._shape.depth, nodes - 1, max(depths), max(request.room for request in requests) - 1)
         if depth < 1:
@@ -190,15 +201,15 @@ class ModelDrafter(Drafter):
         grown = self._shape.grow(self._reader, self._head, hidden, depth, steering)
         select = functools.partial(tree_select, max_nodes=nodes, batch_budget=limits.budget)
         tokens, parents, cu_nodes, source = select(grown.scores, grown.tokens, grown.parents)
-        drafts = Draft.unpack(tokens, parents, cu_nodes)
-        if grown.distributions is None and not self._by_text:
+        if grown.distributions is not None:
+            rows = owners_of(torch.arange(len(source), device=self._device), cu_nodes), source.long().clamp(min=0)
+            ids, weights = grown.distributions
+            return DeviceDrafts(tokens, parents, cu_nodes, (ids[rows], weights[rows]))
+        drafts = DeviceDrafts(tokens, parents, cu_nodes)
+        if not self._by_text:
             return drafts
         kept = [source[root:end].long() for root, end in itertools.pairwise(cu_nodes.tolist())]
-        if grown.distributions is None:
-            return Draft.unpack(*select(*self._reencode(requests, list(texts.values()), drafts, grown, kept))[:3])
-        ids, weights = grown.distributions
-        rows = [(ids[request, nodes], weights[request, nodes]) for request, nodes in enumerate(kept)]
-        return [dataclasses.replace(draft, drawn_from=own) for draft, own in zip(drafts, rows, strict=True)]
+        return Draft.unpack(*select(*self._reencode(requests, list(texts.values()), [*drafts], grown, kept))[:3])
 
     def _text_of(self, request: Request) -> list[int]:
         if self._translator:

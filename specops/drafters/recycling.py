@@ -49,14 +49,18 @@ class RecyclingDrafter(Recycling):
 
     def attach(self, session: Session) -> None:
         self.rows = ROWS[session.device.type]
+        self.successors.clear()
 
-    def start(self, requests: Sequence[Request]) -> None:
-        self.successors.start(requests)
+    def join(self, requests: Sequence[Request]) -> None:
+        self.successors.join(requests)
         self.vocabulary = requests[0].vocabulary
-        nodes = max(min(self.rows // len(requests), MOST_NODES), 1)
+        nodes = max(min(self.rows // self.successors.members.total(), MOST_NODES), 1)
         parents = _host.TreePlanner(ACCEPTANCE, nodes, MOST_DEPTH).parents(nodes, MOST_DEPTH)
         # Each node's parent, and its rank among that one's children.
         self.shape = [(parent, parents[:node].count(parent)) for node, parent in enumerate(parents)][1:]
+
+    def observe_end(self, request: Request) -> None:
+        self.successors.leave(request)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         drafts = [*map(self._draft, requests)]

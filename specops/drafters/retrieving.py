@@ -41,9 +41,9 @@ class CorpusAutoDrafter(AutoDrafter):
         super().__init__(corpus._index)
         self.corpus = corpus
 
-    def start(self, requests: Sequence[Request]) -> None:
+    def join(self, requests: Sequence[Request]) -> None:
         self.corpus._check_fits(requests[0].vocabulary)
-        super().start(requests)
+        super().join(requests)
 
 
 class RetrievalDrafter(Wrapper):
@@ -56,6 +56,8 @@ class RetrievalDrafter(Wrapper):
     def start(self, requests: Sequence[Request]) -> None:
         self.corpus._check_fits(requests[0].vocabulary)
         super().start(requests)
+
+    join = Wrapper.join
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         own = super().propose(requests)

@@ -73,21 +73,17 @@ class _Searched(ConfidentDrafter):
         whole = -(-count // 2)
         spread = [1 + (2 * i + 1) * inner // (2 * whole) for i in range(whole)]
         self._confidence = confidence
-        self._searches = Learnt(_Search(frozenset([*itertools.product(spread, HALVES)][:count]), trials))
+        self._learnt = Learnt(_Search(frozenset([*itertools.product(spread, HALVES)][:count]), trials))
         # The window's tokens are read again after the cached ones, and see none of their own first copies.
         parents = torch.tensor([-1] * (WINDOW + 1) + [*range(WINDOW, 2 * WINDOW - 1)], device=self._device)
         self._mask = tree_mask(parents, parents.new_tensor([0, 2 * WINDOW]), 2 * WINDOW)[0][WINDOW:]
 
     @property
     def skipped(self) -> dict[str, list[int]]:
-        return {name: sorted(layer for layer, half in self._searches.first.best if half == name) for name in HALVES}
-
-    def start(self, requests: Sequence[Request]) -> None:
-        super().start(requests)
-        self._searches.start(requests)
+        return {name: sorted(layer for layer, half in self._learnt.first.best if half == name) for name in HALVES}
 
     def _adapt(self, requests: Sequence[Request]) -> bool:
-        search = self._searches[requests[0]]
+        search = self._learnt[requests[0]]
         search.wait -= 1
         ready = [request for request in requests if len(request.tokens) - request.prompt_length >= WINDOW]
         if search.wait <= 0 and search.trials and ready:

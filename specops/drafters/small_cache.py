@@ -64,6 +64,8 @@ class _AttendedKeys(TargetDrafter):
         super().attach(session)
         self._queries: dict[tuple[Any, int], list[Tensor]] = {}  # `q` and `lse` in its last pass, by sequence and layer
         self._seen: dict[int, Attention] = {}
+        self._rows: dict[int, int] = {}  # each request's, in `_chosen`
+        self._age = 0
 
     def observe_attention(self, seen: Attention) -> None:
         if seen.layer in self._layers:
@@ -75,16 +77,21 @@ class _AttendedKeys(TargetDrafter):
             self._keep(seen, [root + path[-1] for root, path in zip(seen.plan.bounds, paths, strict=False)])
 
     def _keep(self, seen: Attention, rows: list[int]) -> None:
-        for sequence, *last in zip(seen.plan.sequences, seen.q[rows], seen.lse[rows], strict=True):
+        sent = self._session.tensor(rows)
+        for sequence, *last in zip(seen.plan.sequences, seen.q[sent], seen.lse[sent], strict=True):
             self._queries[sequence, seen.layer] = last
 
-    def start(self, requests: Sequence[Request]) -> None:
+    def join(self, requests: Sequence[Request]) -> None:
         longest, positions = max(len(each.tokens) + each.room for each in requests), self._runner.positions
         if longest - 1 > positions:
             raise ValueError(f"the assistant's {positions} positions cannot hold a text of {longest} tokens")
-        super().start(requests)
-        self._rows: dict[int, int] = {}  # each request's, in `_chosen`
-        self._age, self._prompt_lengths = 0, {request.index: request.prompt_length for request in requests}
+        super().join(requests)
+
+    def observe_end(self, request: Request) -> None:
+        super().observe_end(request)
+        self._rows.pop(request.index, None)
+        for layer in self._layers:
+            del self._queries[request.index, layer]
 
     def _adapt(self, requests: Sequence[Request]) -> bool:
         indices, session = [request.index for request in requests], self._session
@@ -107,7 +114,7 @@ class _AttendedKeys(TargetDrafter):
         return True
 
     def _narrow(self, plan: Plan) -> Callable[[int, int], View]:
-        columns = [(self._rows[index], self._prompt_lengths[index]) for index in plan.sequences]
+        columns = [(self._rows[index], self._running[index].prompt_length) for index in plan.sequences]
         (rows, prompt_lengths), choices = self._session.tensor(columns).T, len(self._layers)
         chosen = self._chosen[:, rows] | (plan.prefix_lens < prompt_lengths)[:, None]  # an assistant's prefill sees all
         compacted = compact_table(

@@ -1,7 +1,6 @@
 """A draft model that writes its draft tokens by speculative decoding of its own."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,15 +43,29 @@ class StagedDrafter(Drafter):
     def attach(self, session: Session) -> None:
         self.graphs.enabled = bool(session.graphs and session.graphs.enabled)
 
+    @property
+    def can_join(self) -> bool:
+        return self.drafter.can_join
+
     def start(self, requests: Sequence[Request]) -> None:
         self.session = session = Session(self.runner.model, strict=False)
         self.runner, self.vocabulary = session.runner, session.architecture.vocabulary
-        self.own = {each.index: self._copy_of(each) for each in requests}
-        own = [*self.own.values()]
-        session.use_graphs(self.graphs, lengths := [each.likely_length for each in own], max(lengths))
-        self.sampler = Sampler(own, min(self.vocabulary, requests[0].vocabulary), session.device)
+        self.own: dict[int, Request] = {}
+        self.sampler = Sampler([], min(self.vocabulary, requests[0].vocabulary), session.device)
+        copies = self._add(requests)
         self.drafter.attach(session)
-        self.drafter.start(own)
+        self.drafter.start(copies)
+
+    def join(self, requests: Sequence[Request]) -> None:
+        self.drafter.join(self._add(requests))
+
+    def _add(self, requests: Sequence[Request]) -> list[Request]:
+        self.own |= {each.index: self._copy_of(each) for each in requests}
+        self.session.use_graphs(
+            self.graphs, lengths := [each.likely_length for each in self.own.values()], max(lengths)
+        )
+        self.sampler = Sampler([*self.own.values()], self.sampler.vocabulary, self.session.device)
+        return [self.own[each.index] for each in requests]
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         limits = zip(requests, self.limits.depths(len(requests)), strict=True)
@@ -102,5 +115,8 @@ class StagedDrafter(Drafter):
     def _copy_of(self, request: Request) -> Request:
         """It keeps the request's noise and filters."""
         sampling = SamplingParams(**{name: getattr(request.sampling, name) for name in FILTERS})
-        plain = {"sampling": sampling, "grammar": None, "images": None, "vocabulary": self.vocabulary}
-        return dataclasses.replace(request, tokens=readable(request.tokens, request.vocabulary, self.runner), **plain)  # type: ignore[arg-type]
+        tokens = readable(request.tokens, request.vocabulary, self.runner)
+        return Request(
+            request.index, tokens, request.prompt_length, request.room, sampling, request.seed,
+            vocabulary=self.vocabulary, group=request.group,
+        )  # fmt: skip

@@ -29,12 +29,14 @@ class ImageScores:
         if seen.layer != self.layer or not any(map(self.images.get, seen.plan.sequences)):
             return
         for owner, row in zip(seen.plan.sequences, mass_and_entropy(seen)[0], strict=True):
+            if not self.images.get(owner):
+                continue
             earlier = self.mass.get(owner, row[:0])[: len(row)]  # a long prompt comes in chunks
             row[: len(earlier)] += earlier
             self.mass[owner] = row
 
     def of(self, owner: int, images: Images) -> Tensor:
-        return self.mass[owner][images.places]
+        return self.mass.pop(owner)[images.places]
 
 
 def context(

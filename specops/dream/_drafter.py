@@ -19,6 +19,7 @@ from specops.dream._online import Learner
 from specops.dream._reader import FeatureReader, Rows
 from specops.dream._storage import load_drafter, save_drafter
 from specops.runtime.admission import admit
+from specops.runtime.architecture import IMAGE_TYPES
 from specops.runtime.draft import Draft
 from specops.runtime.plan import Attention
 from specops.runtime.request import Request
@@ -43,7 +44,6 @@ class DreamDrafter(TargetDrafter):
     """
 
     observed_layers = (-1,)
-    _scores: ImageScores | None = None  # during a prefill
 
     def __init__(
         self,
@@ -67,9 +67,11 @@ class DreamDrafter(TargetDrafter):
                 f"{folder} was trained for a model with a hidden size of {sizes[0]} and {sizes[1]} tokens, "
                 f"and this one has {config.hidden_size} and {config.vocab_size}"
             )
-        self._learners = Learnt(Learner(Fitter(network, admit(model).head, loss), rate, every))
+        self._learnt = Learnt(Learner(Fitter(network, admit(model).head, loss), rate, every))
         self._learns, self._network = rate > 0, network if rate else network.for_drafting()
         options.setdefault("vocab", vocab)
+        if admit(model).inner.config.model_type in IMAGE_TYPES:
+            self.observe_attention = self._watch_prefill
         if model.device.type == "cpu" and options.keys().isdisjoint(CPU_TREE):
             options |= CPU_TREE
         super().__init__(model, **options)
@@ -80,55 +82,58 @@ class DreamDrafter(TargetDrafter):
         The folder may be new, or hold a drafter with the same config.
         """
         vocab = torch.arange(self._network.config.vocab_size) if self._vocab is None else self._vocab
-        save_drafter(Path(folder), self._learners.first.fitter.network, vocab)
+        save_drafter(Path(folder), self._learnt.first.fitter.network, vocab)
 
     def attach(self, session: Session) -> None:
         super().attach(session)
         self._scores = ImageScores(session)
+        self._dropped: dict[int, int] = {}  # image tokens, by request
+        self._learnt.shared.start()
 
-    def observe_attention(self, seen: Attention) -> None:
-        if self._scores:
+    def _watch_prefill(self, seen: Attention) -> None:
+        if seen.plan.sequences[0] not in self._running:
             self._scores(seen)
 
-    def start(self, requests: Sequence[Request]) -> None:
-        super().start(requests)
-        self._dropped: dict[int, int] = {}  # image tokens, by request
+    def join(self, requests: Sequence[Request]) -> None:
+        super().join(requests)
         self._accepted: Sequence[Tensor] = ()
-        if self._learns:
-            self._learners.shared.start()
-            self._learners.start(requests)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        drafts = super().propose(requests)
-        self._sizes = [1 + len(draft.tokens) for draft in drafts]
-        return drafts
+        self._drafts = super().propose(requests)
+        return self._drafts
 
     def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:
         self._paths = paths
 
     def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
         if self._learns:
-            self._accepted = [rows[[*path]] for rows, path in zip(logits.split(self._sizes), self._paths, strict=True)]
+            trees = zip(logits.split([1 + len(draft.tokens) for draft in self._drafts]), self._paths, strict=True)
+            self._accepted = [rows[self._session.tensor(path)] for rows, path in trees]
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
         for request, features, logits in itertools.zip_longest(requests, states, self._accepted):
             self._reader.add(request.index, rows := self._rows(request, features[:, 0]))
             if self._learns:
-                self._learners[request].add(request.index, rows, logits)
-        self._scores = None
-        for learner in self._learners.states.values() if self._learns else ():
+                self._learnt[request].add(request.index, rows, logits)
+        for learner in self._learnt.states.values() if self._learns else ():
             learner.learn(self._head.options["rows"])
+
+    def observe_end(self, request: Request) -> None:
+        if self._learns:
+            self._learnt[request].end(request.index)
+        super().observe_end(request)
+        del self._dropped[request.index]
 
     def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
         raise ValueError("a DREAM drafter cannot draft for a draft model: give it to a Decoder directly")
 
-    def _make_reader(self, lengths: list[int]) -> FeatureReader:
-        super()._make_reader(lengths)
-        return FeatureReader(self._network, self._runner.inner.get_input_embeddings(), lengths)
+    def _make_reader(self) -> FeatureReader:
+        super()._make_reader()
+        return FeatureReader(self._network, self._runner.inner.get_input_embeddings())
 
     def _adapt(self, requests: Sequence[Request]) -> bool:
         if self._learns:
-            self._reader.network = self._learners[requests[0]].fitter.network
+            self._reader.network = self._learnt[requests[0]].fitter.network
         return True
 
     def _text_of(self, request: Request) -> list[int]:
@@ -138,11 +143,10 @@ class DreamDrafter(TargetDrafter):
         """Pairs each token with the feature before it."""
         embed, first = self._reader.embed, len(request.tokens) - len(features)
         if request.index in self._dropped:
-            tokens = torch.tensor(request.tokens[first:], device=self._device)
+            tokens = self._session.tensor(request.tokens[first:])
             return Rows(first - self._dropped[request.index], embed(tokens).float(), features.float())
-        assert self._scores
         images = request.images and (request.images, self._scores.of(request.index, request.images))
-        tokens = torch.tensor(request.tokens, device=self._device)
+        tokens = self._session.tensor(request.tokens)
         inputs, features = context(embed, tokens, features, images, self._network.config.image_fraction)
         self._dropped[request.index] = len(tokens) - len(inputs)
         return Rows(0, inputs, shifted(self._network, features))

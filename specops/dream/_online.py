@@ -26,8 +26,12 @@ class Learner:
             return Learner(copy.deepcopy(self.fitter, {id(self.fitter.head): self.fitter.head}), self.rate, self.every)
 
     def start(self) -> None:
-        self._gather()
-        self.texts = {}
+        for owner in [*self.texts]:
+            self.end(owner)
+
+    def end(self, owner: int) -> None:
+        self._gather(owner)
+        del self.texts[owner]
 
     def add(self, owner: int, rows: Rows, logits: Tensor | None) -> None:
         """A prompt's rows; or those that follow a root, with the logits of the accepted path."""
@@ -41,16 +45,15 @@ class Learner:
     def learn(self, vocab: Tensor | None) -> None:
         if sum(map(len, self.lessons.values())) + sum(len(each.rows) for each in self.ready) < self.every:
             return
-        self._gather()
+        for owner in [*self.lessons]:
+            self._gather(owner)
         examples, self.ready = self.ready, []
         # What the loop made in inference mode cannot be saved for a gradient, but what the step makes of it can.
         with torch.inference_mode(False), torch.enable_grad():
             self.fitter.step(examples, None if vocab is None else vocab.clone(), self.rate)
 
-    def _gather(self) -> None:
-        for owner, lessons in self.lessons.items():
-            if lessons:
-                first, inputs, before = self.texts[owner]
-                rows, logits = torch.tensor([*lessons], device=inputs.device), torch.stack([*lessons.values()])
-                self.ready.append(Example(inputs[:-1], before[1:], rows - first, logits=logits))
-        self.lessons.clear()
+    def _gather(self, owner: int) -> None:
+        if lessons := self.lessons.pop(owner, None):
+            first, inputs, before = self.texts[owner]
+            rows, logits = torch.tensor([*lessons], device=inputs.device), torch.stack([*lessons.values()])
+            self.ready.append(Example(inputs[:-1], before[1:], rows - first, logits=logits))

@@ -26,10 +26,13 @@ class Rows(NamedTuple):
 
 
 class FeatureReader(LevelReader):
-    def __init__(self, network: Network, embed: Any, lengths: list[int]) -> None:
+    def __init__(self, network: Network, embed: Any) -> None:
         self.network, self.embed, self.cache = network, embed, Cache(network.mean.device)
-        self.cache.reserve(lengths)
         self.unread: dict[int, Rows] = {}
+
+    def expect(self, lengths: list[int]) -> None:
+        if not self.cache.page_count:
+            self.cache.reserve(lengths)
 
     def add(self, owner: int, rows: Rows) -> None:
         """Accepted draft tokens are among them: the cache holds the network's features there, not the target's."""

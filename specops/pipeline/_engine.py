@@ -1,6 +1,7 @@
 """A transformers model as a stage's engine: one text in a paged cache, which may be rolled back or forked."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Any
@@ -15,6 +16,7 @@ from specops.pipeline._stage import Branch, Choice, Job
 from specops.reference import noise
 from specops.runtime.admission import admit
 from specops.runtime.draft import Draft
+from specops.runtime.loading import load_tokenizer
 from specops.runtime.request import Request, Target
 from specops.runtime.sampler import FILTERS, Sampler, filters
 from specops.runtime.sampling import SamplingParams
@@ -27,6 +29,7 @@ class ModelEngine:
         self.runner, self.is_last = admit(model), is_last
         self.target = Target.of(self.runner)
         self.vocabulary = self.target.vocabulary
+        self.job: Any = None
         if self.runner.architecture.is_recurrent and not is_last:
             raise ValueError("it is recurrent, so it cannot be rolled back: it can only be the last stage")
 
@@ -34,11 +37,21 @@ class ModelEngine:
         # The last stage's penalties and biases decide the text. The others need only its noise and its filters.
         options = {name: value for name, value in job.sampling.items() if self.is_last or name in FILTERS}
         sampling = SamplingParams(logit_bias=dict(options.pop("logit_bias", ())), **options)
-        self.request = Request(0, job.prompt, len(job.prompt), job.limit - len(job.prompt), sampling, job.seed)
+        tokenizer = None if sampling.json_schema is None else self.tokenizer
+        self.request = Request(
+            0, job.prompt, len(job.prompt), job.limit - len(job.prompt), sampling, job.seed,
+            vocabulary=self.vocabulary, tokenizer=tokenizer,
+        )  # fmt: skip
+        is_sample = job.sample and self.job and self.job.prompt == job.prompt
         self.job, self.controls = job, filters([self.request], self.runner.device)
-        self.session = Session(self.runner, strict=False)
-        self.session.cache.reserve([self.request.likely_length])
-        self.session.rollback(0, 0)
+        if not is_sample or self.runner.switching:  # otherwise the prompt's cache serves again
+            self.session = Session(self.runner, strict=False)
+            self.session.cache.reserve([self.request.likely_length])
+            self.session.rollback(0, 0)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.runner.inner.name_or_path)
 
     @torch.inference_mode()
     def advance(self, text: list[int], drafts: list[int]) -> list[Choice]:
@@ -50,9 +63,12 @@ class ModelEngine:
         session.rollback(0, shared_length(session.tokens[0], request.tokens))
         try:
             step = speculative_step(session, [request], [Draft(drafts)], sampler) if session.tokens[0] else None
-            (tokens,), _, logits, _ = step or prefill(session, [request], sampler)
+            (tokens,), _, logits, *_ = step or prefill(session, [request], sampler)
         except FloatingPointError:
             raise _unusable(len(request.tokens)) from None
+        if request.result.logprobs and request.result.top_logprobs:
+            asked = zip(tokens, request.result.logprobs, request.result.top_logprobs, strict=True)
+            return [Choice(token, logprob=logprob, top_logprobs=[*top.items()]) for token, logprob, top in asked]
         if self.is_last or not self.job.branches:
             return [*map(Choice, tokens)]
         ranked = self._choices(logits[: len(tokens)], [*range(root, root + len(tokens))])

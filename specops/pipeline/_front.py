@@ -1,18 +1,21 @@
 """The caller's side of running stages: it hands the last one prompts, and takes its tokens."""
 
+import collections
 import dataclasses
 import json
 import threading
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from specops._checks import whole_number
-from specops.decoding.decoder import Generation, Runs, collect
+from specops.decoding.decoder import Runs
 from specops.pipeline._processes import Processes, meeting_files
 from specops.pipeline._setup import Setup
 from specops.pipeline._stage import MAX_BRANCHES, MAX_WINDOW, Job
 from specops.runtime.request import Request, Target, make_requests
+from specops.runtime.result import Cost, Generation, Step
 
 Self = TypeVar("Self", bound="Front")
 WINDOW = 4  # by default
@@ -24,14 +27,20 @@ def check_shape(window: Any, branches: Any) -> tuple[int, int]:
 
 
 def make_job(number: int, request: Request, window: int, branches: int) -> Job:
-    sampling = request.sampling.given()
+    sampling = dataclasses.replace(request.sampling, stop_strings=None).given()  # the caller's side looks for those
+    if request.grammar is not None:
+        sampling["stop_tokens"] = sorted(
+            {*sampling.get("stop_tokens", ()), *request.grammar.tokenizer_info.stop_token_ids}
+        )
     sampling["logit_bias"] = [*sampling.get("logit_bias", {}).items()]
     sampling = json.loads(json.dumps(sampling, default=lambda number: number.item()))  # NumPy's, as Python's own
     limit, stops = request.prompt_length + request.room, sampling.get("stop_tokens", [])
-    return Job(number, request.tokens, limit, window, branches, request.seed, stops, sampling)
+    return Job(number, request.tokens, limit, window, branches, request.seed, stops, sampling, request.result.sample)
 
 
 class Front:
+    tokenizer: Any = None  # the last model's, for the options that need it
+
     def __init__(
         self,
         setups: Sequence[Setup],
@@ -54,19 +63,26 @@ class Front:
             raise
 
     def generate(self, prompts: Sequence[Sequence[int]], *arguments: Any, **options: Any) -> list[Generation]:
-        """Decodes the prompts in turn, with `stream`'s options. The tokens are those of the last model by itself."""
+        """Decodes the prompts in turn, with `admit`'s options. The tokens are those of the last model by itself."""
         with self._lock:
-            return collect(self.stream(prompts, *arguments, **options), len(prompts))
+            requests = self.admit(prompts, *arguments, **options)
+            collections.deque(self.run(requests), 0)
+        return [request.result for request in requests]
 
-    def stream(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, sampling: Any = None, **options: Any
-    ) -> Runs:
-        """Yields (prompt's index, new tokens) after each pass of the last stage. The options are `Decoder`'s."""
+    def stream(self, prompts: Sequence[Sequence[int]], *arguments: Any, **options: Any) -> Runs:
+        """As `generate`, but yields (result's index, new tokens) after each pass of the last stage."""
+        runs = self.run(self.admit(prompts, *arguments, **options))
+        return ((request.index, tokens) for request, tokens in runs if tokens)
+
+    def admit(
+        self, prompts: Sequence[Sequence[int]], max_new_tokens: int | None = None, sampling: Any = None, **options: Any
+    ) -> list[Request]:
+        """As `Decoder.admit`, but for images, conversations and compiled grammars."""
         self._check_open()
-        if options.get("grammar") is not None:
-            raise ValueError("a pipeline cannot follow a grammar")
-        requests = make_requests(prompts, max_new_tokens, self._target, sampling, **options)
-        return self._decode([request for request in requests if request.room])
+        for name in ("grammar", "images", "conversation"):
+            if options.pop(name, None) is not None:
+                raise ValueError(f"a pipeline takes no {name}" + ": pass a json_schema" * (name == "grammar"))
+        return make_requests(prompts, max_new_tokens, self._target, sampling, tokenizer=self.tokenizer, **options)
 
     def close(self) -> None:
         """Ends the stages. If one has just stalled, this waits `patience` for it, to be able to say so."""
@@ -83,30 +99,52 @@ class Front:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._end() if kind else self.close()
 
-    def _decode(self, requests: list[Request]) -> Runs:
+    def run(self, requests: Iterable[Request]) -> Iterator[tuple[Request, list[int]]]:
+        """As `Decoder.run`, one request at a time."""
         with self._lock:
             self._run = run = object()
         try:
             for request in requests:
-                message: dict[str, Any] = {}
-                while not message.get("is_over"):
+                if not request.room:
+                    yield request, []
+                while request.room:
                     with self._lock:
                         if self._run is not run:
                             raise RuntimeError("this stream cannot go on: its Pipeline has since started another")
-                        if not message:
-                            self._check_open()
-                            self._number += 1
-                            self._processes.order(dataclasses.asdict(make_job(self._number, request, *self._shape)))
-                        while (message := self._receive())["job"] != self._number:
-                            pass  # the rest of a stream that was dropped
-                    if "unusable" in message:
-                        where = f"{self._setup.name()} cannot go on with prompts[{request.index}]"
-                        raise FloatingPointError(f"{where}: {message['unusable']}")
-                    yield request.index, message["tokens"]
+                        tokens = self._advance(request)
+                    yield request, tokens
+                request.finish("cancelled")  # unless it has a reason already
         finally:
             with self._lock:
                 if self._run is run:
                     self._processes.order("cancel")
+
+    def _advance(self, request: Request) -> list[int]:
+        """Gives the request the tokens of the last stage's next pass."""
+        result, root, began = request.result, request.tokens[-1], time.perf_counter()
+        if is_first := not result.tokens:
+            self._check_open()
+            self._number += 1
+            self._processes.order(dataclasses.asdict(make_job(self._number, request, *self._shape)))
+        while (message := self._receive())["job"] != self._number:
+            pass  # the rest of a request that was dropped
+        if "unusable" in message:
+            raise FloatingPointError(f"{self._setup.name()} cannot go on with {request.name}: {message['unusable']}")
+        tokens, drafts = message["tokens"], message["drafts"]
+        request.extend(tokens, message["logprobs"], [*map(dict, message["top_logprobs"])])
+        if message["stopped"]:
+            request.finish("stop", tokens[-1])
+        elif not request.room:
+            request.finish("length")
+        if is_first:
+            result.prefill_seconds = time.perf_counter() - began
+        else:
+            cost = Cost(1, 1 + len(drafts), 0.0, message["seconds"], 0.0)  # the other stages draft meanwhile
+            result.steps += 1
+            result.history.append(
+                Step([root, *drafts], [*range(-1, len(drafts))], [*range(len(tokens))], tokens.copy(), cost)
+            )
+        return tokens
 
     def _receive(self) -> dict[str, Any]:
         self._check_open()

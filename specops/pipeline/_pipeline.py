@@ -34,5 +34,5 @@ class Pipeline(Front):
         check_shape(window, branches)
         setups = make_setups(models, devices, threads, backend, patience)
         check_devices(setups)
-        check_models(setups[-1].models)
+        self.tokenizer = check_models(setups[-1].models)
         super().__init__(setups, window, branches)

@@ -4,7 +4,7 @@ Stages share no commands, only their texts. A later stage's text overrules an ea
 draft wherever it goes on from a later one's. So a message that is late, lost or stale can only waste a pass.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -25,6 +25,7 @@ class Job:
     seed: int = 0
     stops: list[int] = field(default_factory=list)
     sampling: dict[str, Any] = field(default_factory=dict)  # the fields of `SamplingParams`, as JSON has them
+    sample: int = 0  # above 0, the last job had the same prompt
 
     def ends(self, length: int, token: int) -> bool:
         """Whether a text of that length is over, if that is its last token."""
@@ -35,6 +36,8 @@ class Choice(NamedTuple):
     token: int
     runner_up: int = -1  # none
     doubt: float = 0.0  # the chance, as the stage sees it, that the token is overruled
+    logprob: float = 0.0  # these two if the job asks for them
+    top_logprobs: Sequence[tuple[int, float]] = ()
 
 
 class Branch(NamedTuple):
@@ -70,6 +73,7 @@ class Engine(Protocol):
 class Work(NamedTuple):
     rows: int
     run: Callable[[], None]
+    drafts: Sequence[int] = ()  # that it verifies
 
 
 class Stage:
@@ -139,7 +143,7 @@ class Stage:
                     break
             self.text = text
 
-        return Work(1 + len(drafts), run)
+        return Work(1 + len(drafts), run, drafts)
 
     def _offers(self, states: Mapping[int, State]) -> Iterator[list[int]]:
         """The stage before comes first. If it has nothing, for whatever reason, the one before it stands in."""

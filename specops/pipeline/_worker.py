@@ -136,11 +136,16 @@ class LastStage:
             self.mesh.post(self.state, job)
             if not work:
                 return
+            began = time.perf_counter()
             try:
                 work.run()
             except FloatingPointError as error:
                 return tell(self.line, job=job.number, unusable=str(error))
-            tell(self.line, job=job.number, tokens=stage.text[known:], is_over=stage.is_over)
+            tokens, _, _, logprobs, top = zip(*map(stage.choices.pop, range(known, len(stage.text))), strict=True)
+            tell(
+                self.line, job=job.number, tokens=tokens, logprobs=logprobs, top_logprobs=top,
+                stopped=tokens[-1] in job.stops, drafts=work.drafts, seconds=time.perf_counter() - began,
+            )  # fmt: skip
 
     def _look(self) -> bool:
         return self.watch.look(self.state, self.mesh.states.copy(), self.mesh.lost, time.monotonic())

@@ -1,5 +1,6 @@
 """A transformers model on the ops. `session.py` and `step.py` are the ones to read."""
 
+from specops.runtime.conversation import Conversation
 from specops.runtime.draft import Draft
 from specops.runtime.request import Request
 from specops.runtime.sampler import Sampler
@@ -7,4 +8,4 @@ from specops.runtime.sampling import SamplingParams
 from specops.runtime.session import Session
 from specops.runtime.step import prefill, speculative_step
 
-__all__ = ["Draft", "Request", "Sampler", "SamplingParams", "Session", "prefill", "speculative_step"]
+__all__ = ["Conversation", "Draft", "Request", "Sampler", "SamplingParams", "Session", "prefill", "speculative_step"]

@@ -120,7 +120,9 @@ def _probe(model: Any) -> Architecture:
         raise
     except Exception as cause:  # its code met something other than what it was written for
         raise unsupported(name, survey.explain(cause) + suspects) from cause
-    found = Architecture(tuple(survey.found), survey.scanned > 0, expected.shape[1], is_proven)
+    cache = survey.plan.cache
+    sizes = sum(each[0, 0].nbytes for each in cache.tensors()), sum(each[0].nbytes for each in cache.states.values())
+    found = Architecture(tuple(survey.found), survey.scanned > 0, expected.shape[1], is_proven, *sizes)
     is_right = error.max() <= TOLERANCE
     if not is_right and not _is_float32(runner):
         moved = row_errors(errors(Pass(runner, plan(-1)))[0], logits, is_finite)

@@ -38,6 +38,8 @@ class Architecture:
     is_recurrent: bool = False
     vocabulary: int = 0
     is_proven: bool = False  # not if the probe met only NaN. It is then repeated, in case the weights are mended
+    token_bytes: int = 0  # in the cache
+    state_bytes: int = 0  # of a sequence's recurrent states
     fused: str | None = None  # the stack of layers that our kernels compute
     warmed: set[Any] = field(default_factory=set, compare=False)  # the padded sizes whose kernels are compiled
 

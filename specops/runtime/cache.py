@@ -3,13 +3,22 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from specops.runtime.architecture import Architecture
 from specops.runtime.transfer import send
 
 PAGE_SIZE = 64
+
+
+class Saved(NamedTuple):
+    """A copy of one sequence's part of a cache."""
+
+    pages: dict[int, tuple[Tensor, ...]]
+    states: dict[int, Tensor]
 
 
 class Cache:
@@ -18,6 +27,7 @@ class Cache:
         self.layers: dict[int, tuple[Tensor, ...]] = {}  # keys and values, each [pages, PAGE_SIZE, heads, dim]
         self.states: dict[int, Tensor] = {}  # float32 [slots, ...], by scan
         self.page_count = self.slot_count = 0
+        self.most_pages = 2**31  # past which it grows only as far as it must
         self.free: list[int] = []
         self.pages: defaultdict[Hashable, list[int]] = defaultdict(list)  # by sequence
         self.sharers: Counter[int] = Counter()  # of a page, besides its first owner
@@ -40,6 +50,12 @@ class Cache:
 
     def pages_for(self, length: int) -> int:
         return length // PAGE_SIZE + 2
+
+    def bytes_for(self, length: int, architecture: Architecture) -> int:
+        return self.pages_for(length) * PAGE_SIZE * architecture.token_bytes + architecture.state_bytes
+
+    def limit(self, size: int, architecture: Architecture) -> None:
+        self.most_pages = size // max(PAGE_SIZE * architecture.token_bytes, 1)
 
     def block_table(self, sequences: Sequence[Hashable], starts: Sequence[int], ends: Sequence[int]) -> Tensor:
         """Gives each sequence pages up to its end. Those that it will write, from its start on, are its alone."""
@@ -73,6 +89,23 @@ class Cache:
             for state in self.states.values():
                 state[slot] = state[self.slots[sequence]]
 
+    def save(self, sequence: Hashable, length: int) -> Saved:
+        pages = send(self.pages[sequence][: -(-length // PAGE_SIZE)], self.device)
+        return Saved(
+            {number: tuple(cache[pages] for cache in caches) for number, caches in self.layers.items()},
+            {number: state[self.slots[sequence]].clone() for number, state in self.states.items()},
+        )
+
+    def load(self, sequence: Hashable, saved: Saved, length: int) -> None:
+        self.release(sequence)
+        pages = self.block_table([sequence], [0], [length])[0].long()
+        for number, own in saved.pages.items():
+            for cache, rows in zip(self.layer(number, own), own, strict=True):
+                cache[pages] = rows[: len(pages)]
+        for number, state in saved.states.items():
+            slot = self.slot(sequence)
+            self.state(number, state.shape)[slot] = state
+
     def release(self, sequence: Hashable) -> None:
         pages = self.pages.pop(sequence, [])
         self.free += [page for page in pages if not self.sharers[page]]
@@ -101,7 +134,8 @@ class Cache:
 
     def _take_page(self) -> int:
         if not self.free:
-            self._grow_pages(self.page_count * 3 // 2 + 1)
+            is_limited = self.page_count < self.most_pages < self.page_count * 3 // 2
+            self._grow_pages(self.most_pages if is_limited else self.page_count * 3 // 2 + 1)
         return self.free.pop()
 
     def _grow_pages(self, count: int) -> None:

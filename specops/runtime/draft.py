@@ -38,9 +38,7 @@ class Draft:
     @staticmethod
     def unpack(tokens: Tensor, parents: Tensor, cu_nodes: Tensor) -> list["Draft"]:
         """A draft for each of the packed trees that `tree_select` gives. It waits for the device."""
-        all_tokens, all_parents, bounds = receive(tokens, parents - 1, cu_nodes)
-        spans = itertools.pairwise(bounds)
-        return [Draft(all_tokens[root + 1 : end], all_parents[root + 1 : end]) for root, end in spans]
+        return [*DeviceDrafts(tokens, parents, cu_nodes)]
 
     def checked_parents(self) -> list[int]:
         """`parents`, for a chain too."""
@@ -56,22 +54,59 @@ class Draft:
         return [whole_number(f"Draft.parents[{i}]", parent, -1, i - 1) for i, parent in enumerate(self.parents)]
 
 
+class DeviceDrafts(Sequence[Draft]):
+    """`tree_select`'s trees, where they are. Reading one waits for the device; a step scores them without that.
+
+    `drawn_from` has a row for each of their rows.
+    """
+
+    def __init__(
+        self, tokens: Tensor, parents: Tensor, cu_nodes: Tensor, drawn_from: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        self.packed, self.drawn_from = (tokens, parents, cu_nodes), drawn_from
+        self.drafts: list[Draft] | None = None  # once they are on the host
+
+    def __len__(self) -> int:
+        return len(self.packed[2]) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.arrive(*receive(*self.packed)) if self.drafts is None else self.drafts)[index]
+
+    def arrive(self, tokens: list[int], parents: list[int], bounds: list[int]) -> list[Draft]:
+        self.drafts = [
+            Draft(
+                tokens[root + 1 : end],
+                [parent - 1 for parent in parents[root + 1 : end]],
+                self.drawn_from and (self.drawn_from[0][root:end], self.drawn_from[1][root:end]),
+            )
+            for root, end in itertools.pairwise(bounds)
+        ]
+        return self.drafts
+
+
 def packed(trees: Sequence[Tree]) -> tuple[list[int], list[int], list[int]]:
     """The ops' `tokens`, `parents` and `cu_nodes`."""
     tokens, parents = ([*itertools.chain(*column)] for column in zip(*trees, strict=True))
     return tokens, parents, [0, *itertools.accumulate(len(each) for each, _ in trees)]
 
 
+def owners_of(rows: Tensor, cu_nodes: Tensor) -> Tensor:
+    """The request of each row. Those past the end count as the last one's."""
+    return torch.searchsorted(cu_nodes[1:-1], rows, right=True)
+
+
 def check_drafts(drafts: Sequence[Draft], count: int) -> None:
     if not isinstance(drafts, Sequence) or len(drafts) != count:
         raise ValueError(f"a drafter must propose a list of {count} drafts, one a request, got {drafts!r:.80}")
-    for draft in drafts:
+    for draft in () if isinstance(drafts, DeviceDrafts) else drafts:
         if not isinstance(draft, Draft):
             raise TypeError(f"a drafter must propose specops.Draft objects, got {type(draft).__name__}")
 
 
 def draft_distributions(drafts: Sequence[Draft], device: torch.device) -> dict[str, Any]:
     """`verify`'s arguments for the drafts that were sampled."""
+    if isinstance(drafts, DeviceDrafts):  # its rows are the step's
+        return _drawn(*drafts.drawn_from) if drafts.drawn_from else {}
     sampled, rows, used = [], [], 0
     for draft in drafts:
         count = len(draft.tokens) + 1
@@ -88,10 +123,10 @@ def draft_distributions(drafts: Sequence[Draft], device: torch.device) -> dict[s
     if not sampled:
         return {}
     k = max(ids.shape[1] for ids, _ in sampled)
-    return {
-        "drawn": "without_replacement",
-        "rule": "traversal",
-        "draft_rows": send(rows, device),
-        "draft_tokens": torch.cat([pad(ids.to(device), (0, k - ids.shape[1]), value=-1) for ids, _ in sampled]),
-        "draft_probs": torch.cat([pad(weights.to(device), (0, k - weights.shape[1])) for _, weights in sampled]),
-    }
+    tokens = torch.cat([pad(ids.to(device), (0, k - ids.shape[1]), value=-1) for ids, _ in sampled])
+    probs = torch.cat([pad(weights.to(device), (0, k - weights.shape[1])) for _, weights in sampled])
+    return _drawn(tokens, probs) | {"draft_rows": send(rows, device)}
+
+
+def _drawn(tokens: Tensor, probs: Tensor) -> dict[str, Any]:
+    return {"drawn": "without_replacement", "rule": "traversal", "draft_tokens": tokens, "draft_probs": probs}

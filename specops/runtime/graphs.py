@@ -62,8 +62,12 @@ class Graphs:
         self._cache: Cache | None = None
         self._held: Any = None  # the memory that the graphs read and write
 
-    def start(self, runner: Runner, lengths: Sequence[int], longest: int) -> Cache:
-        """An empty cache for a batch whose texts will likely get these lengths, and at most the longest."""
+    @property
+    def cache_bytes(self) -> int:
+        return sum(each.nbytes for each in (*self._cache.tensors(), *self._cache.states.values())) if self._cache else 0
+
+    def start(self, runner: Runner, lengths: Sequence[int]) -> Cache:
+        """An empty cache for a batch whose texts will likely get these lengths."""
         if not self.enabled:
             self._reason = "graphs=False"
         else:
@@ -74,14 +78,19 @@ class Graphs:
         cache = self._cache or Cache(runner.device)
         cache.reset(lengths)
         self._snapshot, self._cache = snapshot, cache if snapshot else None
-        self._requests = _power_of_two(len(lengths))  # those that end stay as padding, and so need no other graph
-        self._pages = min(_power_of_two(max(cache.pages_for(longest + ROWS[-1]), LEAST_PAGES)), MOST_PAGES)
-        if snapshot and not torch.is_autocast_enabled(runner.device.type):
-            self._warm_up(runner, cache)
+        self._requests = self._pages = 0
         return cache
 
-    def _warm_up(self, runner: Runner, cache: Cache) -> None:
-        """Compiles the kernels of each size that this batch may need, by a pass of nothing but padding."""
+    def expect(self, runner: Runner, requests: int, longest: int) -> None:
+        """Compiles the kernels of each size that such a batch may need, by a pass of nothing but padding."""
+        if (cache := self._cache) is None:
+            return
+        # Requests that end stay as padding, and so need no other graph.
+        self._requests = max(self._requests, _power_of_two(requests))
+        pages = _power_of_two(max(cache.pages_for(longest + ROWS[-1]), LEAST_PAGES))
+        self._pages = max(self._pages, min(pages, MOST_PAGES))
+        if torch.is_autocast_enabled(runner.device.type):
+            return
         for fewest, rows in zip((0, *ROWS), ROWS, strict=False):
             least = fewest // self._requests + 1  # nodes in the largest tree
             for size in {self._size(rows, words) for words in range(-(-least // 32), -(-rows // 32) + 1)}:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from specops.grammar import grammar_mask
-from specops.runtime.draft import Tree, packed
+from specops.ops.sampling import token_logprobs
+from specops.runtime.draft import Tree, owners_of, packed
 from specops.runtime.request import Request
 from specops.runtime.transfer import send
 
+STOPPED, FULL = 1, 2  # of `verify`'s statuses
 FILTERS = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}  # and when each is off
 PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
@@ -39,7 +41,17 @@ class Sampler:
 
     def __init__(self, requests: Sequence[Request], vocabulary: int, device: torch.device) -> None:
         self.vocabulary, self.device = vocabulary, device
-        self.requests = [*requests]  # held, so that no other object can get their ids
+        self.requests: list[Request] = []  # held, so that no other object can get their ids
+        self.matchers: list[Any] = []
+        if requests:
+            self.join(requests)
+
+    def join(self, joining: Sequence[Request]) -> None:
+        """Adds requests, in the place of those that have ended."""
+        staying = [pair for pair in zip(self.requests, self.matchers, strict=True) if pair[0].room]
+        self.requests = requests = [*(request for request, _ in staying), *joining]
+        self.matchers, vocabulary, device = [matcher for _, matcher in staying], self.vocabulary, self.device
+        self.matchers += map(_matcher, joining)
         self.slots = {id(request): slot for slot, request in enumerate(requests)}
         options = [request.sampling for request in requests]
         self.by_slot = filters(requests, device) | {"stop_tokens": self._padded(each.stop_tokens for each in options)}
@@ -55,12 +67,15 @@ class Sampler:
             always = ~torch.stack([self._bits(each.suppress_tokens) for each in options])
             at_first = ~torch.stack([self._bits(each.begin_suppress_tokens) for each in options])
             self.allowed = torch.cat([always, always & at_first])
-        self.matchers = [*map(_matcher, requests)]
-        for request in requests:
-            self._record(request, request.tokens[request.prompt_length :])
+        for slot, request in enumerate(requests):
+            self._count(slot, output := request.tokens[request.prompt_length :])
+            if slot >= len(staying):
+                self._follow(slot, output)
 
-    def arguments(self, requests: Sequence[Request], trees: Sequence[Tree]) -> dict[str, Any]:
-        """`verify`'s options for a tree at each request's last token."""
+    def arguments(
+        self, requests: Sequence[Request], cu_nodes: Tensor, rows: int, trees: Sequence[Tree]
+    ) -> dict[str, Any]:
+        """`verify`'s options for a tree at each request's last token. Only a grammar reads `trees`."""
         if not all(id(request) in self.slots for request in requests):
             raise ValueError("this Sampler was made for other requests: make one for each batch")
         slots = [self.slots[id(each)] for each in requests]
@@ -70,39 +85,57 @@ class Sampler:
         if any(request.sampling.min_tokens for request in requests):
             arguments["min_tokens"] = until_stop
         if self.allowed is not None:
-            rows = []
-            for request, slot, (tokens, _) in zip(requests, slots, trees, strict=True):
-                is_first = len(request.tokens) == request.prompt_length
-                rows += [slot + is_first * len(self.requests), *[slot] * (len(tokens) - 1)]
-            arguments["allowed"] = self.allowed.index_select(0, send(rows, self.device))
+            nodes, is_first = (
+                torch.arange(rows, device=self.device),
+                [len(it.tokens) == it.prompt_length for it in requests],
+            )
+            owners = owners_of(nodes, cu_nodes)
+            at_first = send(is_first, self.device)[owners] * (cu_nodes[owners] == nodes)
+            arguments["allowed"] = self.allowed.index_select(0, sent[owners] + at_first * len(self.requests))
         if any(matchers := [self.matchers[slot] for slot in slots]):
             nodes, parents, bounds = (torch.tensor(column, device="cpu") for column in packed(trees))
             mask = send(grammar_mask(matchers, nodes, parents, bounds, self.vocabulary), self.device, torch.int32)
             arguments["allowed"] = mask & arguments.get("allowed", -1)
         return arguments
 
-    def extend(self, requests: Sequence[Request], emitted: Sequence[list[int]], status: Sequence[int]) -> None:
-        """Gives the requests `verify`'s tokens, and no more room once they have ended."""
-        for request, run, state in zip(requests, emitted, status, strict=True):
-            request.tokens += run
-            is_complete = self._record(request, run)  # a complete grammar allows nothing more, which is no fault
-            request.room = 0 if state or is_complete else request.room - len(run)
-        for request, state in zip(requests, status, strict=True):
-            if state < 0 and not self._record(request, []):
-                usable = "finite" if request.grammar is None else "finite that the grammar allows"
-                raise FloatingPointError(
-                    f"the model's logits for prompts[{request.index}] hold a NaN, or nothing {usable}, "
-                    f"after {len(request.tokens)} tokens"
-                )
+    def logprobs(self, requests: Sequence[Request], *verified: Tensor) -> list[Tensor]:
+        """What `extend` needs of `token_logprobs`, if any request has asked, from that op's first five arguments."""
+        if not (asked := [each.sampling.logprobs for each in requests if each.sampling.logprobs is not None]):
+            return []
+        logprobs, _, *top = token_logprobs(*verified, max(asked))  # type: ignore[call-arg,arg-type]
+        return [logprobs, *top]
 
-    def _record(self, request: Request, tokens: list[int]) -> bool:
-        """Says whether the tokens complete the request's grammar."""
-        slot = self.slots[id(request)]
-        if "output_counts" in self.by_slot:
+    def extend(
+        self, requests: Sequence[Request], emitted: Sequence[list[int]], status: Sequence[int], logprobs: Sequence[Any]
+    ) -> None:
+        """Gives the requests `verify`'s tokens, and ends those that are over. A stop string cuts its run short."""
+        failed = None
+        for row, (request, run, state) in enumerate(zip(requests, emitted, status, strict=True)):
+            request.extend(run, *_own_logprobs(request, len(run), *(column[row] for column in logprobs)))
+            self._count(slot := self.slots[id(request)], run)
+            # A complete grammar allows nothing more, which is no fault.
+            if self._follow(slot, run) or state == STOPPED:
+                request.finish("stop", request.tokens[-1])
+            elif state == FULL:
+                request.finish("length")
+            elif state < 0 and request.result.finish_reason is None:
+                failed, request.room = failed or request, 0
+        if failed:
+            usable = "finite" if failed.grammar is None else "finite that the grammar allows"
+            raise FloatingPointError(
+                f"the model's logits for {failed.name} hold a NaN, or nothing {usable}, "
+                f"after {len(failed.tokens)} tokens"
+            )
+
+    def _count(self, slot: int, tokens: list[int]) -> None:
+        if "output_counts" in self.by_slot and tokens:
             emitted = send(tokens, self.device)
             self.by_slot["output_counts"][slot].index_add_(0, emitted, torch.ones_like(emitted).int())
+
+    def _follow(self, slot: int, tokens: list[int]) -> bool:
+        """Says whether the tokens complete the request's grammar."""
         if (matcher := self.matchers[slot]) is not None and not all(map(matcher.accept_token, tokens)):
-            raise RuntimeError(f"the grammar of prompts[{request.index}] refused tokens that its own mask allowed")
+            raise RuntimeError(f"the grammar of {self.requests[slot].name} refused tokens that its own mask allowed")
         return matcher is not None and matcher.is_terminated()
 
     def _padded(self, rows: Iterable[Iterable[Any] | None], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -112,6 +145,17 @@ class Sampler:
 
     def _bits(self, tokens: Iterable[int] | None) -> Tensor:
         return token_bits(torch.tensor([*{*(tokens or ())}], dtype=torch.int64, device=self.device), self.vocabulary)
+
+
+def _own_logprobs(request: Request, count: int, *row: Any) -> list[Any]:
+    if request.sampling.logprobs is None:
+        return []
+    logprobs, *top = (column[:count] for column in row)
+    places = (zip(*place, strict=True) for place in zip(*top, strict=True))
+    return [
+        logprobs,
+        [{token: value for token, value in [*pairs][: request.sampling.logprobs] if token >= 0} for pairs in places],
+    ]
 
 
 def token_bits(distinct: Tensor, vocabulary: int) -> Tensor:

@@ -1,20 +1,28 @@
 """How a request's tokens are chosen: the caller's options, over those of the checkpoint."""
 
 import dataclasses
+import json
 import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specops._checks import amount, token_ids, whole_number
+from specops._checks import amount, is_list, token_ids, whole_number
+from specops._library import MAX_POSITIONS
 
 MOST_BIASES = 1024  # as in verify
+MOST_LOGPROBS = 256  # as in token_logprobs
+MOST_SAMPLES, MOST_STOP_STRINGS, LONGEST_STOP_STRING, LONGEST_SCHEMA = 65536, 256, 1024, 1 << 20
+COUNTS = {
+    "top_k": (-(2**31), 2**31 - 1), "min_tokens": (0, 2**31 - 1), "max_tokens": (0, MAX_POSITIONS),
+    "logprobs": (0, MOST_LOGPROBS), "n": (1, MOST_SAMPLES),
+}  # fmt: skip
 TOKEN_LISTS = ("stop_tokens", "suppress_tokens", "begin_suppress_tokens")
 # What a generation config may set that changes the tokens, and that we cannot do; each with the value that is off.
 UNSUPPORTED = {
     "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "min_length": 0,
-    "guidance_scale": 1, "forced_bos_token_id": None, "forced_eos_token_id": None, "stop_strings": None,
+    "guidance_scale": 1, "forced_bos_token_id": None, "forced_eos_token_id": None,
     "exponential_decay_length_penalty": None, "watermarking_config": None,
     "num_beams": 1, "penalty_alpha": 0, "dola_layers": None, "token_healing": False,
 }  # fmt: skip
@@ -31,9 +39,15 @@ class SamplingParams:
         repetition_penalty: as in transformers, on the tokens of the prompt and the output. 1 is off.
         presence_penalty, frequency_penalty: as in OpenAI's API, on the output's tokens. 0 is off.
         stop_tokens: those that end a text.
-        min_tokens: how many new tokens must come before a stop token may.
+        min_tokens: how many new tokens must come before a stop token or a stop string may.
         logit_bias: what is added to some tokens' logits; up to 1,024 of them.
         suppress_tokens, begin_suppress_tokens: those that never come, and those that never come first.
+        max_tokens: the most new tokens, in the place of the call's `max_new_tokens`.
+        stop_strings: one or a list. A text ends where the first appears in it.
+        json_schema: the text is JSON that fits this schema: a dict, its JSON, or a Pydantic class. `{}` is any JSON.
+        logprobs: asks for each token's log-probability, with those of this many likeliest tokens; 0 to 256. They are
+            the model's own, before the temperature and every other option.
+        n: how many samples to draw. They share one prefill.
     """
 
     temperature: float = 0.0
@@ -48,12 +62,19 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     suppress_tokens: Sequence[int] | None = None
     begin_suppress_tokens: Sequence[int] | None = None
+    max_tokens: int | None = None
+    stop_strings: str | Sequence[str] | None = None
+    json_schema: Any = None
+    logprobs: int | None = None
+    n: int | None = None
 
     def __post_init__(self) -> None:
         amount("temperature", self.temperature)
         for name, value in self.given().items():
-            if name in ("top_k", "min_tokens"):
-                whole_number(name, value, -(2**31) * (name == "top_k"), 2**31 - 1)
+            if name in COUNTS:
+                whole_number(name, value, *COUNTS[name])
+            elif name in ("stop_strings", "json_schema"):
+                object.__setattr__(self, name, _stop_strings(value) if name == "stop_strings" else _schema(value))
             elif name in ("top_p", "min_p"):
                 amount(name, value, most=1)
             elif name.endswith("_penalty"):
@@ -83,10 +104,32 @@ class SamplingParams:
         return dataclasses.replace(self, **options)
 
 
+def _stop_strings(given: Any) -> tuple[str, ...]:
+    strings = tuple(given) if is_list(given) else (given,)
+    fits = all(isinstance(each, str) and 0 < len(each) <= LONGEST_STOP_STRING for each in strings)
+    if not fits or len(strings) > MOST_STOP_STRINGS:
+        wanted = f"up to {MOST_STOP_STRINGS} strings of 1 to {LONGEST_STOP_STRING} characters"
+        raise ValueError(f"stop_strings must be {wanted}, got {given!r:.80}")
+    return strings
+
+
+def _schema(given: Any) -> dict[str, Any]:
+    """A copy, in plain values."""
+    try:
+        schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+        text = schema if isinstance(schema, str) else json.dumps(schema)
+        schema = json.loads(text) if len(text) <= LONGEST_SCHEMA else None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"json_schema is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise ValueError(f"json_schema must be a JSON object of up to {LONGEST_SCHEMA >> 20} MB, got {given!r:.80}")
+    return schema
+
+
 def checkpoint_options(model: Any, vocabulary: int) -> dict[str, Any]:
     """What the model's generation config sets, in plain values: `SamplingParams`' fields, and what must be refused."""
     config = vars(model.generation_config)
-    names = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    names = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "stop_strings")
     options = {name: config.get(name) for name in names} | {"min_tokens": config.get("min_new_tokens")}
     for name, off in (UNSUPPORTED | UNSUPPORTED_FILTERS).items():
         options[name] = None if config.get(name) in (None, off, []) else repr(config[name])[:60]

@@ -48,8 +48,13 @@ class Session:
         self._scored: Plan | None = None  # that may still be committed
 
     def use_graphs(self, graphs: Graphs, lengths: Sequence[int], longest: int) -> None:
-        """For a new session that is not strict: it takes their cache, with room for texts of these lengths."""
-        self.graphs, self.cache = graphs, graphs.start(self.runner, lengths, longest)
+        """For a session that is not strict, before sequences are added: the likely lengths of all, and the most.
+
+        The first call must find it empty, and gives it the graphs' cache.
+        """
+        if self.graphs is None:
+            self.graphs, self.cache = graphs, graphs.start(self.runner, lengths)
+        graphs.expect(self.runner, len(lengths), longest)
 
     def sync(
         self,
@@ -264,7 +269,7 @@ class Session:
             more["ahead"] = self.tensor(ahead)
             causal, _ = tree_mask(plan.parents, plan.cu_nodes, max(end - start for _, start, end in spans))
             more["mask"] = causal[torch.arange(len(ahead), device=self.device) + more["ahead"]]
-        return dataclasses.replace(plan, **more)
+        return dataclasses.replace(plan, **more) if more else plan
 
 
 def shared_length(one: list[int], other: list[int]) -> int:

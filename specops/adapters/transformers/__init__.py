@@ -125,8 +125,8 @@ def _grow(
 
     def next_token(row: int) -> int:
         while not waiting[row]:
-            index, tokens = next(runs)
-            waiting[index] += tokens
+            request, tokens = next(runs)
+            waiting[request.index] += tokens
         return waiting[row].popleft()
 
     stopped: set[int] = set()

@@ -1,0 +1,61 @@
+"""A text's cache, kept from one call to the next."""
+
+import torch
+from torch import Tensor
+
+from specops.runtime.cache import Saved
+from specops.runtime.replayable import Snapshot
+from specops.runtime.session import Session, shared_length
+from specops.runtime.vision import Images
+
+
+class Conversation:
+    """Holds the cache of the last request that ended with it, so that the next reads only what its prompt adds.
+
+    It has a copy of its own, which is freed with it. If the model has changed meanwhile, the whole prompt is read.
+    """
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []  # that are cached
+        self._images: Images | None = None
+        self._cache = Saved({}, {})
+        self._model: tuple[Snapshot, list[int]] | None = None
+        self._layers: list[int] = []  # that a drafter observes, and their states at those tokens
+        self._hidden: Tensor | None = None
+
+    def save(self, session: Session, sequence: int, layers: list[int], hidden: list[Tensor]) -> None:
+        states = torch.cat(hidden) if hidden else None
+        if states is not None:  # a stop string may have cut them short
+            session.rollback(sequence, len(states))
+        tokens, snapshot = session.tokens[sequence].copy(), Snapshot(session.runner)
+        self._cache = session.cache.save(sequence, len(tokens))
+        self.tokens, self._images, self._model = tokens, session.images.get(sequence), (snapshot, _versions(snapshot))
+        self._layers, self._hidden = layers, states
+
+    def restore(
+        self, session: Session, sequence: int, prompt: list[int], images: Images | None, layers: list[int]
+    ) -> Tensor | None:
+        """Gives the sequence as much of the prompt as is cached, and returns those layers' states there."""
+        length = min(shared_length(self.tokens, prompt), len(prompt) - 1)
+        if not length or not self._fits(session, length, images) or (layers and layers != self._layers):
+            return None
+        session.cache.load(sequence, self._cache, length)
+        session.tokens[sequence], session.images[sequence] = self.tokens[:length], images
+        return self._hidden[:length] if layers and self._hidden is not None else None
+
+    def _fits(self, session: Session, length: int, images: Images | None) -> bool:
+        # A recurrent state cannot go back, and some rotary embeddings depend on the whole prompt's length.
+        if (session.architecture.is_recurrent and length < len(self.tokens)) or session.runner.switching:
+            return False
+        # One place further, as an image is read in one pass.
+        seen = [each.within(0, length + 1, 0) for each in (self._images, images) if each]
+        seen = [each for each in seen if len(each.places)]
+        if seen and (len(seen) < 2 or length in seen[0].places or not all(map(torch.equal, *seen))):
+            return False
+        now = Snapshot(session.runner)
+        return self._model is not None and now.is_like(self._model[0]) and _versions(now) == self._model[1]
+
+
+def _versions(snapshot: Snapshot) -> list[int]:
+    """They count the writes to each weight."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in snapshot.tensors]

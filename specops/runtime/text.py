@@ -1,0 +1,56 @@
+"""The options that need a tokenizer: stop strings and JSON schemas."""
+
+import json
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+CONTEXT = 4  # tokens that may decode otherwise at a window's start: part of a character, or a space
+GRAMMAR_BYTES = 64 << 20  # of compiled schemas that are remembered
+
+_compilers: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+
+class Stop(NamedTuple):
+    length: int  # in tokens, with the one that completes the string
+    string: str
+    text: str  # before it
+
+
+def decode(tokenizer: Any, tokens: Sequence[int], special: bool = False) -> str:
+    return tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+
+def first_stop(tokenizer: Any, strings: Sequence[str], tokens: list[int], known: int) -> Stop | None:
+    """The first string that a token after the `known` ones completes, so that it does not matter how they came."""
+    start = max(known - max(len(string.encode()) for string in strings) - CONTEXT, 0)  # a token has at least a byte
+
+    def window(end: int) -> str:
+        return decode(tokenizer, tokens[start:end], special=True)
+
+    if not any(map(window(len(tokens)).__contains__, strings)):
+        return None
+    for length in range(known + 1, len(tokens) + 1):
+        seen, text = len(window(length - 1).rstrip("\ufffd")), window(length)
+        places = [(text.find(string, max(seen - len(string) + 1, 0)), string) for string in strings]
+        if found := [each for each in places if each[0] >= 0]:
+            place, string = min(found)
+            whole = next(end for end in range(length, start - 1, -1) if text[:place].startswith(window(end)))
+            return Stop(length, string, decode(tokenizer, tokens[:whole]) + text[len(window(whole)) : place])
+    return None
+
+
+def compile_schema(tokenizer: Any, vocabulary: int, schema: Any) -> Any:
+    """An XGrammar `CompiledGrammar` for one line of JSON: where any spacing is allowed, small models never stop."""
+    try:
+        import xgrammar
+    except ImportError:
+        raise ValueError("a JSON schema needs XGrammar: run `pip install xgrammar`") from None
+    compilers = _compilers.setdefault(tokenizer, {})
+    if vocabulary not in compilers:
+        info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=vocabulary)
+        compilers[vocabulary] = xgrammar.GrammarCompiler(info, cache_limit_bytes=GRAMMAR_BYTES)
+    try:
+        return compilers[vocabulary].compile_json_schema(json.dumps(schema), any_whitespace=False)
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"json_schema cannot be compiled: {str(error).rpartition(': ')[2].strip():.200}") from None
