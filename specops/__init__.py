@@ -27,7 +27,7 @@ from specops.vocab import load_vocab
 
 if TYPE_CHECKING:
     from specops.adapters.transformers import generate
-    from specops.decoding import Decoder, Generation, measure_drafter, plan_tree
+    from specops.decoding import Decoder, Generation, Stats, measure_drafter, plan_tree
     from specops.drafters import Drafter, ModelDrafter
     from specops.runtime import Conversation, Draft, Request, Sampler, SamplingParams, Session, speculative_step
 
@@ -44,6 +44,7 @@ __all__ = [
     "Sampler",
     "SamplingParams",
     "Session",
+    "Stats",
     "attention_mass",
     "block_tree_mask",
     "conv_commit",

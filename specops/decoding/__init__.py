@@ -3,5 +3,6 @@
 from specops.decoding.decoder import Decoder
 from specops.decoding.planning import measure_drafter, plan_tree
 from specops.runtime.result import Generation
+from specops.runtime.stats import Stats
 
-__all__ = ["Decoder", "Generation", "measure_drafter", "plan_tree"]
+__all__ = ["Decoder", "Generation", "Stats", "measure_drafter", "plan_tree"]

@@ -72,8 +72,9 @@ class Batch:
         self.sampler.join(joining)
         joins = self.drafter.can_join and not is_first
         result = drafted_prefill(session, self.drafter, joining, self.sampler, self.verifier, joins)
+        seconds = time.perf_counter() - began
         for request in joining:
-            request.result.prefill_seconds = time.perf_counter() - began
+            request.result.prefill_seconds, request.result.prefill_requests = seconds, len(joining)
         return [*((request, []) for request in idle), *self._outcome(joining, result)]
 
     def step(self) -> Emitted:

@@ -139,7 +139,8 @@ class Front:
         if is_first:
             result.prefill_seconds = time.perf_counter() - began
         else:
-            cost = Cost(1, 1 + len(drafts), 0.0, message["seconds"], 0.0)  # the other stages draft meanwhile
+            waited = max(time.perf_counter() - began - message["seconds"], 0.0)  # the other stages draft meanwhile
+            cost = Cost(1, 1 + len(drafts), waited, message["seconds"], 0.0)
             result.steps += 1
             result.history.append(
                 Step([root, *drafts], [*range(-1, len(drafts))], [*range(len(tokens))], tokens.copy(), cost)

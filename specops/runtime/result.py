@@ -1,7 +1,10 @@
 """What a request has given, and what that cost."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from specops.runtime.stats import Stats
 
 
 class Cost(NamedTuple):
@@ -45,7 +48,40 @@ class Generation:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of those, the ones that a conversation or another sample had read
     prefill_seconds: float = 0.0  # from its admission to its first token
+    prefill_requests: int = 1  # how many shared that time
     history: list[Step] = field(default_factory=list, repr=False)
+
+    @property
+    def stats(self) -> Stats:
+        """Its counters so far. Those of several results add up."""
+        if not self.tokens:
+            return Stats()
+        tried, accepted = defaultdict[int, int](int), defaultdict[int, int](int)
+        passes, seconds = defaultdict[int, float](float), defaultdict[int, float](float)
+        for step in self.history:
+            passes[step.cost.rows] += 1 / step.cost.requests
+            seconds[step.cost.rows] += step.cost.target_seconds / step.cost.requests
+            deepest = step.accepted
+            for depth, node in enumerate(step.path, 1):
+                if node in step.parents:
+                    tried[depth] += 1
+                    accepted[depth] += depth <= deepest
+        return Stats(
+            results=1,
+            prompt_tokens=self.prompt_tokens,
+            prefill_seconds=self.prefill_seconds / self.prefill_requests,
+            first_token_seconds=self.prefill_seconds,
+            tokens=sum(len(step.emitted) for step in self.history),
+            steps=len(self.history),
+            draft_tokens=sum(len(step.tokens) - 1 for step in self.history),
+            draft_seconds=sum(step.cost.draft_seconds / step.cost.requests for step in self.history),
+            target_seconds=sum(seconds.values()),
+            observe_seconds=sum(step.cost.observe_seconds / step.cost.requests for step in self.history),
+            tried_by_depth=dict(tried),
+            accepted_by_depth=dict(accepted),
+            passes_by_rows=dict(passes),
+            target_seconds_by_rows=dict(seconds),
+        )
 
     def __eq__(self, other: object) -> bool:
         """Timings differ from run to run, so only the tokens and the steps count."""
