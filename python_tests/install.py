@@ -148,7 +148,7 @@ def check_wheel(wheel, sources):
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
         assert any(name.endswith("/LICENSE") for name in archive.namelist())
     binaries = {"specops/_ops.so", f"specops/_host{sysconfig.get_config_var('EXT_SUFFIX')}"}
-    wrong = names ^ (source_files("specops", root=sources) | binaries)
+    wrong = names ^ (source_files("specops", root=sources) | binaries | {"_specops_command.py"})
     assert not wrong, f"missing from the wheel, or stray in it: {wrong}"
 
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from specops import quantized, reference, sparse, testing
+from specops._version import VERSION
 from specops.blocks import block_tree_mask
 from specops.gaussian import verify_gaussian
 from specops.grammar import grammar_mask
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from specops.drafters import Drafter, ModelDrafter
     from specops.runtime import Conversation, Draft, Request, Sampler, SamplingParams, Session, speculative_step
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Conversation",

@@ -1,5 +1,6 @@
 """`specops info`: what this installation can run, for a user or a bug report."""
 
+import argparse
 import ctypes
 import importlib.metadata
 import importlib.util
@@ -13,6 +14,10 @@ from specops._messages import HOW_TO_REBUILD
 
 # Read from their metadata: importing them takes seconds, and some fail without a GPU.
 PACKAGES = ("triton", "transformers", "xgrammar", "flashinfer-python", "sglang", "vllm")
+
+
+def run(args: argparse.Namespace) -> None:
+    print_info()
 
 
 def print_info() -> None:

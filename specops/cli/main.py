@@ -1,59 +1,121 @@
+"""The `specops` command. Nothing slow is imported until a subcommand runs."""
+
 import argparse
 import io
 import os
+import pkgutil
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import specops
 from specops._messages import note
-from specops.cli import arguments, generate, pipeline, train, vocab
-from specops.cli.info import print_info
-from specops.cli.store import store_corpus
+from specops._version import VERSION
+from specops.cli import arguments, flags
+
+
+class Command(NamedTuple):
+    summary: str
+    description: str
+    examples: list[str]  # their arguments
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: str  # "module:function" in `specops.cli`. It may return an exit status
+
+
+COMMANDS = {
+    "generate": Command(
+        "decode prompts with token trees",
+        "Decode prompts with token trees. The text goes to standard output, and the speed to standard error.",
+        [
+            '--model HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"',
+            "--model ./model --prompts questions.csv --temperature 0.7 --seed 1 -n 4",
+            '--model ./model --json-schema person.json "Invent a person."',
+        ],
+        flags.add_generate_arguments,
+        "generate:run",
+    ),
+    "pipeline": Command(
+        "decode with several models",
+        "Decode with models of rising size at once, a process each. The text is the last model's own.",
+        [
+            '--model ./small --model ./large "Why is the sky blue?"',
+            "--model ./small --model ./large --device cpu --device cuda --prompts questions.jsonl",
+        ],
+        flags.add_pipeline_arguments,
+        "pipeline:run",
+    ),
+    "train": Command(
+        "fit a drafter to a model",
+        "Fit a DREAM drafter to a model, on the model's own answers. If it is stopped, the same command resumes it.",
+        [
+            "--model ./model --prompts questions.jsonl --output drafter",
+            "--model ./vision-model --prompts prompts.txt --images photos --no-split --output drafter",
+        ],
+        arguments.add_train_arguments,
+        "train:run",
+    ),
+    "vocab": Command(
+        "rank tokens by frequency",
+        "Rank tokens by frequency, for a drafter's reduced head, and report how much of the text each size covers.",
+        [
+            "books/*.txt chats.jsonl.gz --model ./model --output vocab.json",
+            "--prompts questions.jsonl --model ./model --output vocab.json",
+        ],
+        arguments.add_vocab_arguments,
+        "vocab:rank_tokens",
+    ),
+    "corpus": Command(
+        "store text to draft from",
+        "Encode text, or a model's own answers, into a file for `specops generate --corpus` to draft from.",
+        [
+            "docs/*.md chats.jsonl.gz --model ./model --output text.corpus",
+            "--prompts questions.jsonl --model ./model --output answers.corpus",
+        ],
+        arguments.add_corpus_arguments,
+        "store:store_corpus",
+    ),
+    "info": Command(
+        "print the back ends and versions",
+        "Print the back ends that this installation has, the instruction set in use, and the versions.",
+        ["> report.txt"],
+        lambda command: None,
+        "info:run",
+    ),
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="specops", description="Fused, exact kernels for speculative decoding.")
-    parser.add_argument("--version", action="version", version=specops.__version__)
-    about = "Decode prompts with token trees. The text goes to standard output, and the speed to standard error."
-    commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser(
-        "generate", help="decode prompts with token trees", description=about, allow_abbrev=False
+    parser = argparse.ArgumentParser(
+        prog="specops",
+        description="Fused, exact kernels for speculative decoding.",
+        epilog=_examples([f"generate {COMMANDS['generate'].examples[0]}", "generate --help"]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    generate.add_arguments(command)
-    command.set_defaults(run=generate.run)
-
-    about = "Decode with models of rising size at once, a process each. The text is the last model's own."
-    command = commands.add_parser("pipeline", help="decode with several models", description=about, allow_abbrev=False)
-    pipeline.add_arguments(command)
-    command.set_defaults(run=pipeline.run)
-
-    about = "Fit a DREAM drafter to a model, on the model's own answers. If it is stopped, the same command resumes it."
-    command = commands.add_parser("train", help="fit a drafter to a model", description=about, allow_abbrev=False)
-    arguments.add_train_arguments(command)
-    command.set_defaults(run=train.run)
-
-    about = "Rank tokens by frequency, for a drafter's reduced head, and report how much of the text each size covers."
-    command = commands.add_parser("vocab", help="rank tokens by frequency", description=about, allow_abbrev=False)
-    arguments.add_vocab_arguments(command)
-    command.set_defaults(run=vocab.rank_tokens)
-
-    about = "Encode text, or a model's own answers, into a file for `specops generate --corpus` to draft from."
-    command = commands.add_parser("corpus", help="store text to draft from", description=about, allow_abbrev=False)
-    arguments.add_corpus_arguments(command)
-    command.set_defaults(run=store_corpus)
-
-    about = "Print the back ends that this installation has, the instruction set in use, and the versions."
-    command = commands.add_parser("info", help="print the back ends and versions", description=about)
-    command.set_defaults(run=lambda args: print_info())
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        subparser = commands.add_parser(
+            name,
+            help=command.summary,
+            description=textwrap.fill(command.description, 78),
+            epilog=_examples([f"{name} {example}" for example in command.examples]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        command.add_arguments(subparser)
     return parser
 
 
-def report_errors(command: Callable[[], None]) -> int:
+def _examples(lines: list[str]) -> str:
+    return "\n  specops ".join(["examples:", *lines])
+
+
+def report_errors(command: Callable[[], int | None]) -> int:
     """Runs a command, and gives its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command()
+        return command() or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         return 141
@@ -62,9 +124,11 @@ def report_errors(command: Callable[[], None]) -> int:
     except (ValueError, OSError, FloatingPointError) as error:
         note(f"specops: {error}")
         return 1
-    return 0
+
+
+def run(args: argparse.Namespace) -> int:
+    return report_errors(lambda: pkgutil.resolve_name(f"specops.cli.{COMMANDS[args.command].run}")(args))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
-    return report_errors(lambda: args.run(args))
+    return run(make_parser().parse_args(argv))

@@ -2,7 +2,6 @@
 
 import argparse
 import textwrap
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,32 +9,15 @@ import torch
 from specops._messages import note
 from specops.cli.display import Printer, Speed, Timer
 from specops.cli.encoder import Encoder
-from specops.cli.generate import add_sampling_arguments, checked_sampling, prompts_of
+from specops.cli.generate import prompts_of
+from specops.cli.options import Options
 from specops.pipeline._front import WINDOW, Front, check_shape
 from specops.pipeline._profile import Profile
 from specops.pipeline._setup import Setup, check_devices, check_models, make_setups
 from specops.pipeline._torchrun import Rank
-from specops.runtime.request import seeds_for
 from specops.runtime.sampling import SamplingParams
 
 MEASURED_PROMPTS, MEASURED_TOKENS = 4, 64
-
-
-def add_arguments(command: argparse.ArgumentParser) -> None:
-    asked = command.add_mutually_exclusive_group(required=True)
-    asked.add_argument("prompt", nargs="?", help="one prompt")
-    asked.add_argument("--prompts", type=Path, metavar="FILE", help="as for `specops generate`; the stages serve all")
-    add, each = command.add_argument, "once for all stages, or once for each"
-    add("--model", action="append", required=True, metavar="NAME_OR_FOLDER", help="once a stage, the smallest first")
-    add("--device", action="append", help=f"cpu (the default), cuda or cuda:N; {each}")
-    add("--threads", action="append", type=int, metavar="N", help=f"{each}; default: they share torch's")
-    add("--window", type=int, metavar="N", help=f"the most drafts that a pass verifies; default: {WINDOW}")
-    add("--branches", type=int, metavar="N", help="corrections that a waiting stage drafts for; default: 0")
-    add("--pick", action="store_true", help="measure the models first, and choose the stages, window and branches")
-    add("--backend", default="gloo", choices=["gloo", "nccl"], help="default: gloo, which serves any devices")
-    add("--patience", type=float, default=10.0, metavar="S", help="before a silent stage is reported; default: 10")
-    add("--raw", action="store_true", help="do not apply the last model's chat template")
-    add_sampling_arguments(command)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -50,21 +32,18 @@ def run(args: argparse.Namespace) -> None:
     if rank and (own := rank.own(setups)) is not setups[-1]:
         return rank.draft(own)  # the last rank checks the rest, and torchrun ends this one if it refuses
 
-    sampling, texts = checked_sampling(args), prompts_of(args)
-    seeds = seeds_for(args.seed, len(texts))
+    options, texts = Options.of(args), prompts_of(args)
     check_devices(setups[-1:] if rank and not rank.is_local else setups)
     tokenizer = check_models(args.model)
-    encoder = Encoder(args.model[-1], raw=args.raw)
+    encoder = Encoder(args.model[-1], raw=args.raw, system=args.system)
     prompts = [encoder.encode(text).tokens for text in texts]
     if args.pick:
-        setups, shape = _pick(args, setups, prompts, sampling)
+        setups, shape = _pick(args, setups, prompts, options.sampling)
     with rank.lead(setups[-1], *shape) if rank else Front(setups, *shape) as front:
-        streams = []
-        for number, prompt in enumerate(prompts, 1):
-            try:
-                streams.append(front.stream([prompt], args.max_new_tokens, sampling, seed=seeds[number - 1]))
-            except ValueError as error:
-                raise ValueError(f"prompt {number}: {str(error).replace('prompts[0]', 'it')}") from None
+        front.tokenizer, streams = tokenizer, []
+        for index, (text, tokens) in enumerate(zip(texts, prompts, strict=True)):
+            requests = options.for_prompt(text, index).admit(front, text, tokens, encoder.limit)
+            streams.append((0, run) for _, run in front.run(requests[:1]) if run)
         speeds: list[Speed] = []
         for text, stream in zip(texts, streams, strict=True):
             if args.prompts:

@@ -1,0 +1,44 @@
+"""Makes the drafter that the command line names."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import specops
+from specops._messages import note
+from specops.dream import DreamDrafter
+from specops.dream._storage import holds_drafter
+from specops.runtime.loading import load_model, load_tokenizer
+
+NAMED_DRAFTERS = {"auto": "auto", "recycle": "recycle", "none": None}
+
+
+def check_drafter_flags(names: Sequence[str], args: argparse.Namespace) -> None:
+    if all(name in NAMED_DRAFTERS for name in names) and (args.vocab or args.match):
+        raise ValueError("--vocab and --match are for a draft model: name one with --drafter")
+    if args.vocab_size is not None and not args.vocab:
+        raise ValueError("--vocab-size needs --vocab")
+    if args.corpus and "recycle" in names:
+        raise ValueError("--drafter recycle replays one fixed tree, so it cannot take --corpus: use auto")
+
+
+def make_drafter(name: str, args: argparse.Namespace, target: Any, target_tokenizer: Any) -> Any:
+    """What `Decoder` takes. `--corpus` is the caller's to add, as it can be refused before the model loads."""
+    if name in NAMED_DRAFTERS:
+        return NAMED_DRAFTERS[name]
+    if holds_drafter(Path(name)):
+        if args.match:
+            raise ValueError(f"--match is for a draft model, and {name} has its target's tokens")
+        if not args.vocab:
+            return DreamDrafter(target, name)
+        return DreamDrafter(target, name, vocab=specops.load_vocab(args.vocab, target_tokenizer, args.vocab_size))
+    model = load_model(name, args.device)
+    try:
+        tokenizer = load_tokenizer(name)
+    except ValueError as error:
+        note(f"specops: the draft model is taken to share the target's tokenizer, since: {error}")
+        tokenizer = target_tokenizer
+    vocab = specops.load_vocab(args.vocab, tokenizer, args.vocab_size) if args.vocab else None
+    tokenizers = target_tokenizer, tokenizer
+    return specops.ModelDrafter(model, vocab=vocab, tokenizers=tokenizers, match=args.match or "tokens")
