@@ -13,9 +13,12 @@ import specops
 from python_tests.decoding.models import prompts, tiny
 from python_tests.gpu.driver import GPU_KERNELS, pretending
 from python_tests.gpu.layer_cases import REFERENCES
+from specops import drafters
 from specops._library import TRITON_PLANNERS
 from specops._triton import launching
+from specops.dream import DreamDrafter
 from specops.runtime import admission, fused, graphs
+from specops.runtime.cache import Cache
 
 
 class AlsoOnGpu(TorchDispatchMode):
@@ -49,15 +52,15 @@ class Varied(specops.Drafter):
 
 
 def counts(compiler, model, drafter):
-    decoder = specops.Decoder(model, drafter)
-    requests = decoder.admit(prompts(3, 70, 9, 1, 4), 14, temperature=0.5, seed=0)
-    for request, room in zip(requests, (14, 2, 3, 4, 5), strict=True):
-        request.room = room
-    next(stream := decoder.run(requests))
+    decoder, longest = specops.Decoder(model, drafter), 35 if hasattr(drafter, "skipped") else 12
+    lengths = zip((longest, 2, 3, 4, 5), (0, 0.5, 0, 0.5, 0), strict=True)
+    sampling = [specops.SamplingParams(temperature, max_tokens=most) for most, temperature in lengths]
+    next(stream := decoder.stream(prompts(3, 70, 9, 1, 4), None, sampling, seed=0))
     before = compiler.call_count
     list(stream)
     assert not decoder.graphs.eager, decoder.graphs.eager
-    return dict(before=before, after=compiler.call_count - before, captures=decoder.graphs.captures)
+    late = [call.args[0].fn.__name__ for call in compiler.call_args_list[before:]]
+    return dict(drafter=type(drafter).__name__, before=before, late=late, captures=decoder.graphs.captures)
 
 
 if __name__ == "__main__":
@@ -66,13 +69,26 @@ if __name__ == "__main__":
         mock.patch.dict(fused.BODIES, cpu=fused.GpuBody),
         mock.patch.object(launching, "launch", launch),
         mock.patch.object(admission, "_is_float32", lambda runner: False),
+        mock.patch.object(Cache, "_empty", lambda *given, own=Cache._empty: own(*given).zero_()),  # as no replay writes
         pretending() as compiler,
         AlsoOnGpu(),
     ):
-        llama, small = (tiny(head_dim=dim, initializer_range=0.05).half() for dim in (64, 32))
-        for model, drafter in (
-            (llama, Varied()),
-            (tiny("bamba"), Varied()),
-            (llama, specops.ModelDrafter(small, width=8)),
+        # Each has a width of its own, so that none finds its kernels compiled for another.
+        models = (
+            tiny(hidden_size=size, num_attention_heads=2 * at, head_dim=64, num_hidden_layers=3, initializer_range=0.05)
+            for at, size in enumerate(range(64, 999, 64), 1)
+        )
+        small = tiny(head_dim=32, initializer_range=0.05).half()
+        print(json.dumps(counts(compiler, tiny("bamba"), Varied())))
+        print(json.dumps(counts(compiler, next(models).half(), Varied())))
+        graphs.ROWS = (8, 128)  # the target's sizes have been shown
+        for make in (
+            lambda model: specops.ModelDrafter(small, width=8, vocab=range(20)),
+            lambda model: drafters.recent_keys(model, 8, keep_first=2),
+            lambda model: drafters.attended_keys(model, 8),
+            lambda model: drafters.dynamic_exit(model, depth=2),
+            lambda model: drafters.searched_layers(model, 0.5, depth=2, trials=1),
+            lambda model: drafters.staged(small, None, depth=2),
+            lambda model: DreamDrafter(model),
         ):
-            print(json.dumps(counts(compiler, model, drafter)))
+            print(json.dumps(counts(compiler, model := next(models).half(), make(model))))

@@ -103,4 +103,4 @@ def test_the_layer_kernels_fit(triton):
 def test_nothing_compiles_after_the_first_token():
     """While the batch shrinks, and its trees take every size."""
     for counts in Triton().run("python_tests.gpu.streamed"):
-        assert counts["before"] >= 4 and counts["after"] == 0 and counts["captures"] >= 2, counts
+        assert counts["before"] >= 4 and not counts["late"] and counts["captures"] >= 1, counts

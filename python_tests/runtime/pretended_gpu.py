@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from specops._checks import Checks
 from specops.runtime import capture, graphs
 
 READS = {"tolist", "item", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__contains__", "equal"}
@@ -129,5 +130,10 @@ def pretended_gpu():
         device=contextlib.nullcontext, get_sync_debug_mode=lambda: waits.debug_mode,
         set_sync_debug_mode=lambda mode: setattr(waits, "debug_mode", mode),
     )  # fmt: skip
-    with mock.patch.multiple(torch.cuda, **stand_ins), mock.patch.object(graphs, "DEVICES", ["cpu"]), waits:
+    with (
+        mock.patch.multiple(torch.cuda, **stand_ins),
+        mock.patch.object(graphs, "DEVICES", ["cpu"]),
+        mock.patch.object(Checks, "values", lambda *_: None),  # which reads no GPU's tensors
+        waits,
+    ):
         yield waits

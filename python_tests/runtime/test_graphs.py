@@ -16,6 +16,7 @@ from python_tests.decoding.models import Oracle, Recorder, greedy, prompts, tiny
 from python_tests.runtime.pretended_gpu import pretended_gpu
 from python_tests.runtime.test_users_model import ROTARY, adapted
 from specops import drafters
+from specops.controllers import Limits
 from specops.dream import DreamDrafter
 from specops.runtime import capture, graphs
 
@@ -82,6 +83,8 @@ DRAFTERS = {
     "staged": lambda model: drafters.staged(near(model), None, depth=2),
     "hidden states": lambda model: drafters.dynamic_exit(model),
     "attention": lambda model: drafters.attended_keys(model, 8, every=1),
+    "recent keys": lambda model: drafters.recent_keys(model, 8),
+    "early exit": lambda model: drafters.early_exit(model, 1),
     "dream": lambda model: DreamDrafter(model),
 }
 
@@ -197,24 +200,62 @@ def test_tokens_that_a_drafter_has_rolled_back_ride_in_the_replay(model_type, de
     assert_all_replayed(decoder, results)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "drafter", "waits"),
-    [("llama", None, 1), ("llama", "auto", 1), ("bamba", "recycle", 1), ("gemma2", "keeper", 1), ("llama", "model", 2)],
-)
-def test_a_step_waits_for_the_gpu_once_and_a_draft_model_once_more(model_type, drafter, waits, device):
+def waits_in_each_step(decoder, **options):
+    sampling = dict(temperature=0.9, top_k=5, repetition_penalty=1.1, suppress_tokens=[2], min_tokens=3, logprobs=2)
+    with with_graphs(decoder.model.device.type) as waited:
+        stream, counts = decoder.stream(BATCH[1:], 24, seed=0, stop_tokens=[2], **sampling, **options), []
+        for index, _ in stream:
+            counts += [len(waited)] * (index == 0)
+    return {*map(int.__sub__, counts[1:4], counts)}
+
+
+@pytest.mark.parametrize("name", sorted(DRAFTERS.keys() - {"staged", "hidden states"}))
+def test_a_step_waits_for_the_gpu_once(name, device):
+    """Those left out decide on the host how far to go on, level by level."""
+    model = tiny().to(device)
+    assert waits_in_each_step(specops.Decoder(model, DRAFTERS[name](model))) == {1}
+
+
+@pytest.mark.parametrize(("model_type", "drafter", "waits"), [("bamba", "recycle", 1), ("gemma2", "model", 2)])
+def test_a_grammar_adds_a_wait_only_for_trees_that_are_on_the_gpu(model_type, drafter, waits, device):
     xgrammar = pytest.importorskip("xgrammar")
     info = xgrammar.TokenizerInfo([*"abcdefghij"], vocab_size=61)
     grammar = xgrammar.GrammarCompiler(info).compile_regex("[a-j]{99}")
     model = tiny(model_type).to(device)
-    decoder = specops.Decoder(model, {"keeper": Keeper(5), "model": near(model)}.get(drafter, drafter))
-    options = dict(
-        temperature=0.9, top_k=5, repetition_penalty=1.1, suppress_tokens=[2], min_tokens=3, stop_tokens=[60]
-    )
-    with with_graphs(device) as waited:
-        stream, counts = decoder.stream(BATCH[1:], 12, grammar=[grammar, None], seed=0, **options), []
-        for index, _ in stream:
-            counts += [len(waited)] * (index == 0)
-    assert {*map(int.__sub__, counts[1:4], counts)} == {waits}
+    decoder = specops.Decoder(model, near(model) if drafter == "model" else drafter)
+    assert waits_in_each_step(decoder, grammar=[grammar, None]) == {waits}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bamba"])
+@pytest.mark.parametrize("drawn", [False, True])
+def test_ragged_trees_that_stay_on_the_gpu_are_verified_as_on_the_host(model_type, drawn, device):
+    """A small top-k leaves drawn nodes without children, and a budget leaves trees of any size."""
+
+    class Ragged(specops.ModelDrafter):
+        observed_layers, on_host = (-1,), False
+
+        def propose(self, requests):
+            self.limits = self.limits if drawn else Limits(budget=7)
+            self.drafts = super().propose(requests)
+            return [*self.drafts] if self.on_host else self.drafts
+
+        def observe(self, emitted, logits):
+            sizes.add(tuple(len(draft.tokens) for draft in self.drafts))
+            shown.append(logits)
+
+        def observe_hidden(self, requests, states):
+            shown.extend(states)
+
+    model, runs = tiny(model_type).to(device), []
+    sampling = [specops.SamplingParams(1.0, top_k, begin_suppress_tokens=[3], logprobs=1) for top_k in (1, 9, 2)]
+    for Ragged.on_host in (False, True):
+        sizes, shown, shape = set(), [], dict(tree=[-1, 0, 0, 0, 1, 1, 2], drawn=True) if drawn else {}
+        results = decode(specops.Decoder(model, Ragged(near(model), **shape)), sampling=sampling, seed=3)
+        runs.append(
+            ([[step[:4] for step in each.history] for each in results], [each.logprobs for each in results], shown)
+        )
+    assert runs[0][0] == runs[1][0] and any(len({*each}) > 1 for each in sizes)
+    torch.testing.assert_close(runs[0][1:], runs[1][1:], atol=1e-3, rtol=1e-3)
 
 
 def test_graphs_serve_later_calls_until_the_cache_must_grow(device, monkeypatch):

@@ -42,6 +42,7 @@ class TargetDrafter(ModelDrafter):
         # Drafting for the last batch would now overwrite what the target caches for the next.
         self._session, self._is_attached, self._running = session, True, {}
         self._reader = None  # or two batches' caches would be held at once
+        self._warms_up = bool(session.graphs and session.graphs.are_used)
         if not self._has_assistant:
             self._runner = session.runner
         if self._learns:
@@ -66,6 +67,10 @@ class TargetDrafter(ModelDrafter):
     def _draft(self, *arguments: Any) -> Sequence[Draft]:
         self._reader.options = {"head": False, "skip": self._skip, "narrow": self._narrow}
         return super()._draft(*arguments)
+
+    def _rehearse(self, request: Request) -> None:
+        self._reader.options = {"head": False, "skip": self._skip, "narrow": self._narrow}
+        super()._rehearse(request)
 
 
 class PartialDrafter(TargetDrafter):

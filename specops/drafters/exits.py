@@ -53,17 +53,28 @@ class _DynamicExit(ConfidentDrafter):
         self._first_row = -PROMPT_TOKENS
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
-        states, head = [own[self._first_row :] for own in states], self._head
+        states = [own[self._first_row :] for own in states]
         rows, self._first_row = torch.cat(states), 0  # from now on, they are accepted paths
-        early = self._runner.by_itself(self._norm, rows[:, :-1]).flatten(0, 1)
-        tokens, logprobs, _ = lm_head_topk(early, head.weight, 1, **head.options)
-        agree = tokens.view(len(rows), -1) == lm_head_topk(rows[:, -1], head.weight, 1, bias=self._runner.head.bias)[0]
+        agree, logprobs = self._agreement(rows)
         sides = torch.stack([agree, ~agree])
         found = torch.stack([sides, sides * logprobs.view_as(agree).exp()]).cpu()
         for request in {request.group: request for request in requests}.values():
             self._learnt[request].mul_(DECAY)
         for request, own in zip(requests, found.split([*map(len, states)], 2), strict=True):
             self._learnt[request].add_(own.sum(2))
+
+    def _agreement(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each exit picks the last layer's token, and how sure it is."""
+        head, early = self._head, self._runner.by_itself(self._norm, rows[:, :-1]).flatten(0, 1)
+        tokens, logprobs, _ = lm_head_topk(early, head.weight, 1, **head.options)
+        best = lm_head_topk(rows[:, -1], head.weight, 1, bias=self._runner.head.bias)[0]
+        return tokens.view(len(rows), -1) == best, logprobs
+
+    def _rehearse(self, request: Request) -> None:
+        super()._rehearse(request)
+        weight = self._head.weight
+        for rows in (1 << bit for bit in range(PROMPT_TOKENS.bit_length() + 1)):
+            self._agreement(weight.new_zeros(rows, len(self.observed_layers), weight.shape[1]))
 
     def _adapt(self, requests: Sequence[Request]) -> bool:
         (counts, sums), lengths = self._learnt[requests[0]], torch.arange(self._shape.depth + 1)

@@ -32,7 +32,7 @@ class LevelReader:
         fitting = [min(length, self.session.runner.positions) for length in lengths]
         self.session.use_graphs(self.graphs, fitting, max(lengths))
 
-    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
+    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int, replay: bool = True) -> Tensor:
         """The hidden state after each text, with room for a tree of that depth and that many nodes read.
 
         Accepted tokens are read again: beside the root they cost next to nothing, and nothing has to be compacted.
@@ -40,7 +40,7 @@ class LevelReader:
         session = self.session
         fitting = {index: text[self._window_start(len(text), depth) :] for index, text in texts.items()}
         is_prefill = not fitting.keys() <= session.tokens.keys()
-        hidden = session.sync(fitting, replay=not is_prefill, **self.options).logits
+        hidden = session.sync(fitting, replay=replay and not is_prefill, **self.options).logits
         self.plant(
             session.cache,
             {index: len(text) - 1 for index, text in fitting.items()},
@@ -48,6 +48,10 @@ class LevelReader:
             session.architecture.is_recurrent,
         )
         return hidden
+
+    def rehearse(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
+        """As `roots`, which may then be called for the same texts."""
+        return self.roots(texts, depth, slots, replay=False)
 
     def plant(self, cache: Cache, prefixes: dict[int, int], slots: int, is_recurrent: bool = False) -> None:
         """Makes room for a tree after each prefix. Its root is to be stored first."""
@@ -68,7 +72,8 @@ class LevelReader:
 
     def read(self, plan: Plan) -> Tensor:
         positions = plan.positions.clamp(max=self.session.runner.positions - 1)
-        return self.session.forward(dataclasses.replace(plan, positions=positions), replay=True, **self.options).logits
+        plan = dataclasses.replace(plan, positions=positions)
+        return self.session.forward(plan, replay=self.graphs.are_used, **self.options).logits
 
     def release(self, index: int) -> None:
         self.session.release(index)
@@ -96,7 +101,7 @@ class TargetReader(LevelReader):
     def expect(self, lengths: list[int]) -> None:
         pass
 
-    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
+    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int, replay: bool = True) -> Tensor:
         self.plant(self.session.cache, {index: len(text) - 1 for index, text in texts.items()}, slots)
         roots = self.session.tensor([text[-1] for text in texts.values()])
         return self.read(self.plan.level(roots, roots.new_ones(len(roots), 1).int(), 0, 0))

@@ -17,7 +17,7 @@ from specops.controllers._base import Controller
 from specops.controllers._limits import MAX_BUDGET, UNLIMITED, Limits
 from specops.drafters.base import Drafter
 from specops.drafters.head import Head
-from specops.drafters.levels import BlankReader, LevelReader, readable
+from specops.drafters.levels import BlankReader, LevelReader, TargetReader, readable
 from specops.drafters.shapes import BestFirstShape, DynamicShape, Grown, PlannedShape
 from specops.drafters.steering import Steering
 from specops.drafters.translation import Translator, as_sequences
@@ -74,6 +74,8 @@ class ModelDrafter(Drafter):
         self._device, rows = self._runner.device, len(self._runner.head.weight)
         self._running: dict[int, Request] = {}
         self._reader: Any = None
+        self._warms_up = self._is_steered = False
+        self._warmed: set[Any] = set()
         self.graphs = Graphs(enabled=False)  # its model's. They follow the target's
         dynamic, self._drawn = BestFirstShape if best_first else DynamicShape, drawn
         self._shape = dynamic(nodes, depth, width) if tree is None else PlannedShape(tree, drawn, self._device)
@@ -87,11 +89,12 @@ class ModelDrafter(Drafter):
         """The same drafter, with a static tree in the place of its shape."""
         other = copy.copy(self)
         other._shape = PlannedShape(tree, self._drawn, self._device)
-        other.graphs = Graphs(enabled=False)
+        other.graphs, other._warmed = Graphs(enabled=False), set()
         return other
 
     def attach(self, session: Session) -> None:
         self.graphs.enabled = bool(session.graphs and session.graphs.enabled)
+        self._warms_up = bool(session.graphs and session.graphs.are_used)
 
     def _make_reader(self) -> Any:
         """For one batch. A subclass may read with part of the model, or with another cache."""
@@ -104,6 +107,7 @@ class ModelDrafter(Drafter):
         return True
 
     def check_controller(self, controller: Controller) -> None:
+        self._is_steered |= bool(controller.weigh or controller.go_on)
         if self._drawn and controller.weigh:
             raise ValueError(
                 f"{controller.name} ranks and drops children, which would bias drawn ones: pass drawn=False"
@@ -115,7 +119,7 @@ class ModelDrafter(Drafter):
             )
 
     def start(self, requests: Sequence[Request]) -> None:
-        self._reader, self._running, self._warmed = self._make_reader(), {}, set[Any]()
+        self._reader, self._running = self._make_reader(), {}
         if self._translator:
             self._translator.settled.clear()
         self.join(requests)
@@ -124,7 +128,7 @@ class ModelDrafter(Drafter):
         self._running |= {request.index: request for request in requests}
         self._reader.expect([request.likely_length for request in self._running.values()])
         self._choose_head([*self._running.values()])
-        if self.graphs.are_used:
+        if self._warms_up:
             self._warm_up(requests)
 
     def _choose_head(self, requests: Sequence[Request]) -> None:
@@ -146,18 +150,25 @@ class ModelDrafter(Drafter):
         self._head = Head(self._runner.head, rows, None if shared is None else shared.to(self._device), allowed)
 
     def _warm_up(self, requests: Sequence[Request]) -> None:
-        """Reads the prompts, and compiles what the head will need as the batch shrinks."""
-        texts = {request.index: self._text_of(request) for request in requests}
-        hidden, shape = self._reader.roots(texts, 1, 1)[:1], self._shape
-        reader: Any = BlankReader(hidden)
+        """Reads the prompts, and rehearses a draft to compile what it will need as the batch shrinks."""
+        if not isinstance(self._reader, TargetReader):
+            self._reader.rehearse({request.index: self._text_of(request) for request in requests}, 1, 1)
+        count, head = len(self._running), self._head
+        sizes = {min(1 << bit, count, MAX_BATCH_SIZE) for bit in range(count.bit_length() + 1)}
+        for request in {not request.sampling.temperature: request for request in requests}.values():
+            kind = not request.sampling.temperature, self._is_steered, head.options["rows"] is None, bool(head.allowed)
+            if new := {size for size in sizes if (size, kind, head.weight.dtype) not in self._warmed}:
+                warm_up(functools.partial(self._rehearse, request), new)
+                self._warmed |= {(size, kind, head.weight.dtype) for size in new}
 
-        def grow() -> None:
-            for request in {not request.sampling.temperature: request for request in requests}.values():
-                self._head.aim_at([request], not self._by_text, False)
-                shape.grow(reader, self._head, hidden, shape.depth, None)
-
-        count = len(self._running)
-        warm_up(grow, {min(1 << bit, count, MAX_BATCH_SIZE) for bit in range(count.bit_length() + 1)})
+    def _rehearse(self, request: Request) -> None:
+        """Calls each op that a draft for the request would. Passes that are graphs have been compiled already."""
+        for is_steered in {False, self._is_steered}:
+            self._head.aim_at([request], not self._by_text, is_steered)
+            shape, text = self._shape, {request.index: self._text_of(request)}
+            hidden = self._reader.rehearse(text, shape.depth, shape.slots)
+            reader = BlankReader(hidden) if self.graphs.are_used else self._reader
+            shape.grow(reader, self._head, hidden, shape.depth, None)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         if any(self._running.get(request.index) is not request for request in requests):

@@ -82,6 +82,13 @@ class _Searched(ConfidentDrafter):
     def skipped(self) -> dict[str, list[int]]:
         return {name: sorted(layer for layer, half in self._learnt.first.best if half == name) for name in HALVES}
 
+    def _rehearse(self, request: Request) -> None:
+        super()._rehearse(request)
+        head = self._runner.head
+        lm_head_topk(
+            head.weight.new_zeros(WINDOW, head.weight.shape[1]), head.weight, 1, bias=head.bias
+        )  # as in `_fit`
+
     def _adapt(self, requests: Sequence[Request]) -> bool:
         search = self._learnt[requests[0]]
         search.wait -= 1

@@ -93,6 +93,16 @@ class _AttendedKeys(TargetDrafter):
         for layer in self._layers:
             del self._queries[request.index, layer]
 
+    def _warm_up(self, requests: Sequence[Request]) -> None:
+        self._reader.options = {"head": False}  # no pages have been chosen for these yet
+        super()._warm_up(requests)
+
+    def _rehearse(self, request: Request) -> None:
+        self._rows = {}
+        self._adapt([request])
+        super()._rehearse(request)
+        self._rows = {}
+
     def _adapt(self, requests: Sequence[Request]) -> bool:
         indices, session = [request.index for request in requests], self._session
         self._age += 1

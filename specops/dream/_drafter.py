@@ -98,6 +98,9 @@ class DreamDrafter(TargetDrafter):
         super().join(requests)
         self._accepted: Sequence[Tensor] = ()
 
+    def _warm_up(self, requests: Sequence[Request]) -> None:
+        """It must wait for the prompts' features."""
+
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         self._drafts = super().propose(requests)
         return self._drafts
@@ -111,12 +114,17 @@ class DreamDrafter(TargetDrafter):
             self._accepted = [rows[self._session.tensor(path)] for rows, path in trees]
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
+        have_joined = requests[0].index not in self._dropped
         for request, features, logits in itertools.zip_longest(requests, states, self._accepted):
             self._reader.add(request.index, rows := self._rows(request, features[:, 0]))
             if self._learns:
                 self._learnt[request].add(request.index, rows, logits)
         for learner in self._learnt.states.values() if self._learns else ():
             learner.learn(self._head.options["rows"])
+        if have_joined and self._warms_up:
+            for part in [[each] for each in requests] if self._learns else [requests]:  # each may have its own network
+                self._adapt(part)
+                super()._warm_up(part)
 
     def observe_end(self, request: Request) -> None:
         if self._learns:

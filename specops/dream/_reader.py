@@ -21,6 +21,9 @@ class Rows(NamedTuple):
     inputs: Tensor
     before: Tensor
 
+    def last(self) -> "Rows":
+        return Rows(self.first + len(self.inputs) - 1, self.inputs[-1:], self.before[-1:])
+
     def then(self, later: "Rows") -> "Rows":
         return Rows(self.first, torch.cat([self.inputs, later.inputs]), torch.cat([self.before, later.before]))
 
@@ -42,7 +45,7 @@ class FeatureReader(LevelReader):
         self.unread.pop(owner, None)
         self.cache.release(owner)
 
-    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
+    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int, replay: bool = True) -> Tensor:
         unread = {owner: self.unread.pop(owner) for owner in texts}
         firsts, inputs, before = zip(*unread.values(), strict=True)
         chains = {
@@ -52,6 +55,12 @@ class FeatureReader(LevelReader):
         features = self._run(plan, torch.cat(inputs), torch.cat(before))[plan.cu_nodes[1:] - 1]
         self.plant(self.cache, {owner: rows.first + len(rows.inputs) - 1 for owner, rows in unread.items()}, slots)
         self.predicted = features[:, None]
+        return features
+
+    def rehearse(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
+        unread = {owner: self.unread[owner] for owner in texts}
+        features = self.roots(texts, depth, slots)
+        self.unread |= {owner: rows.last() for owner, rows in unread.items()}
         return features
 
     def read(self, plan: Plan) -> Tensor:
