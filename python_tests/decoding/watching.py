@@ -1,7 +1,9 @@
 """Models for the controllers' tests, and a way to watch what was drafted."""
 
+import contextlib
 import copy
 import functools
+from unittest import mock
 
 import torch
 
@@ -74,3 +76,16 @@ def watch(model, drafter, *controllers, steps=3, count=24, share=False, **option
         texts.setdefault(index, []).extend(run)
     assert all(text == plain(model, count, **options)[index][: len(text)] for index, text in texts.items())
     return seen[:steps]
+
+
+@contextlib.contextmanager
+def rows_read():
+    """Gives a list that gets the rows of each pass."""
+    rows, forward = [], specops.Session.forward
+
+    def counted(session, plan, **options):
+        rows.append(len(plan.tokens))
+        return forward(session, plan, **options)
+
+    with mock.patch.object(specops.Session, "forward", counted):
+        yield rows

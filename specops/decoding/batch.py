@@ -68,7 +68,7 @@ class Batch:
         self.running += joining
         longest = max(len(request.tokens) + request.room for request in self.running)
         session.use_graphs(self.graphs, [request.likely_length for request in self.running], longest)
-        session.cache.limit(self.cache_bytes, session.architecture)
+        session.cache.limit(self.cache_bytes, session.architecture, len(self.running))
         self.sampler.join(joining)
         joins = self.drafter.can_join and not is_first
         result = drafted_prefill(session, self.drafter, joining, self.sampler, self.verifier, joins)

@@ -27,7 +27,7 @@ class Cache:
         self.layers: dict[int, tuple[Tensor, ...]] = {}  # keys and values, each [pages, PAGE_SIZE, heads, dim]
         self.states: dict[int, Tensor] = {}  # float32 [slots, ...], by scan
         self.page_count = self.slot_count = 0
-        self.most_pages = 2**31  # past which it grows only as far as it must
+        self.most_pages = 2**31  # where growth pauses
         self.free: list[int] = []
         self.pages: defaultdict[Hashable, list[int]] = defaultdict(list)  # by sequence
         self.sharers: Counter[int] = Counter()  # of a page, besides its first owner
@@ -54,8 +54,11 @@ class Cache:
     def bytes_for(self, length: int, architecture: Architecture) -> int:
         return self.pages_for(length) * PAGE_SIZE * architecture.token_bytes + architecture.state_bytes
 
-    def limit(self, size: int, architecture: Architecture) -> None:
-        self.most_pages = size // max(PAGE_SIZE * architecture.token_bytes, 1)
+    def limit(self, size: int, architecture: Architecture, sequences: int) -> None:
+        """Makes room for that many states, and lets the pages grow ahead of need only within `size` bytes."""
+        self._grow_slots(sequences)
+        left = size - self.slot_count * architecture.state_bytes
+        self.most_pages = left // max(PAGE_SIZE * architecture.token_bytes, 1)
 
     def block_table(self, sequences: Sequence[Hashable], starts: Sequence[int], ends: Sequence[int]) -> Tensor:
         """Gives each sequence pages up to its end. Those that it will write, from its start on, are its alone."""
@@ -134,8 +137,8 @@ class Cache:
 
     def _take_page(self) -> int:
         if not self.free:
-            is_limited = self.page_count < self.most_pages < self.page_count * 3 // 2
-            self._grow_pages(self.most_pages if is_limited else self.page_count * 3 // 2 + 1)
+            wanted = self.page_count * 3 // 2 + 1
+            self._grow_pages(min(wanted, self.most_pages) if self.page_count < self.most_pages else wanted)
         return self.free.pop()
 
     def _grow_pages(self, count: int) -> None:
