@@ -167,7 +167,7 @@ class ModelDrafter(Drafter):
             self._head.aim_at([request], not self._by_text, is_steered)
             shape, text = self._shape, {request.index: self._text_of(request)}
             hidden = self._reader.rehearse(text, shape.depth, shape.slots)
-            reader = BlankReader(hidden) if self.graphs.are_used else self._reader
+            reader: Any = BlankReader(hidden) if self.graphs.are_used else self._reader
             shape.grow(reader, self._head, hidden, shape.depth, None)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
