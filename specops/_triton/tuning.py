@@ -4,9 +4,10 @@ The file is `{"version": 1, "architectures": {"sm_90": {KEY: {SETTING: VALUE}}}}
 """
 
 import json
-import os
 from pathlib import Path
 from typing import Any
+
+from specops._files import replacing
 
 PATH = Path(__file__).with_name("tuning.json")
 VERSION = 1
@@ -74,9 +75,5 @@ def write(arch: int, table: Table) -> None:
     """Replaces one architecture's table. A reader sees the old file or the new one, never a part."""
     content = {"version": VERSION, "architectures": _read_all() | {f"sm_{arch}": table}}
     _check(content)
-    partial = PATH.with_suffix(f".{os.getpid()}.partial")
-    try:
-        partial.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
-        partial.replace(PATH)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(PATH) as file:
+        file.write(f"{json.dumps(content, indent=2, sort_keys=True)}\n".encode())

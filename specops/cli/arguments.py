@@ -6,12 +6,14 @@ from pathlib import Path
 from specops.cli.corpus import FIELDS
 
 FORMATS = "text, JSON Lines, a JSON list or CSV; it may be gzipped, and - is standard input"
+RAW = "apply no chat template, and read control tokens in the text as such"
+SKIP = "leave out the prompts that the model cannot take, such as those past its context"
 LOSSES = ("forward_kl", "reverse_kl", "tv", "top_k")  # those of `specops.dream`, which loads torch
 
 
 def add_encoder_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--raw", action="store_true", help="apply no chat template, and read control tokens in the text as such")
+    add("--raw", action="store_true", help=RAW)
     add("--no-split", action="store_true", help="read each image whole, not also in tiles: faster, and less detailed")
 
 
@@ -34,6 +36,7 @@ def add_train_arguments(command: argparse.ArgumentParser) -> None:
     add("--answers", type=Path, metavar="FOLDER", help="where the answers are kept, to share them; default: the output")
     add("--device", default="cpu", choices=["cpu", "cuda"], help="default: cpu")
     add_encoder_arguments(command)
+    add("--skip-refused", action="store_true", help=SKIP)
     add("--max-new-tokens", type=int, default=128, metavar="N", help="of each answer; default: 128")
     add("--temperature", type=float, default=0.5, metavar="T", help="of the answers; default: 0.5")
     add("--epochs", type=int, default=4, metavar="N", help="passes over the answers; default: 4")
@@ -54,6 +57,8 @@ def _add_source_arguments(command: argparse.ArgumentParser, verb: str, output: s
     add("--output", required=True, type=Path, metavar="FILE", help=output)
     add("--field", action="append", metavar="NAME", help=f"a field or column to {verb}; default: {', '.join(FIELDS)}")
     add("--prompts", type=Path, metavar="FILE", help=f"also {verb} the model's own answers to these")
+    add("--raw", action="store_true", help=RAW)
+    add("--skip-refused", action="store_true", help=SKIP)
     add("--max-new-tokens", type=int, default=256, metavar="N", help="of each answer; default: 256")
     add("--temperature", type=float, default=0.8, metavar="T", help="of the answers; default: 0.8")
     add("--device", default="cpu", choices=["cpu", "cuda"], help="default: cpu")

@@ -1,13 +1,13 @@
 """Turns prompts, with or without images, into what `Decoder` takes."""
 
 import contextlib
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from specops._messages import note
 from specops.cli.images import read_image
 from specops.cli.prompts import IMAGE, Message, Prompt, parts_of, text_of
 from specops.runtime.chat import ChatTokenizer, check_unicode
@@ -20,7 +20,11 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    """It loads no weights. `system` serves prompts that have none, and `images` come before each prompt's own."""
+    """It loads no weights.
+
+    `system` serves prompts that have none, and `images` come before each prompt's own. Of the `limit` on tokens, which
+    by default is the model's context, a prompt must leave `room` for its answer.
+    """
 
     def __init__(
         self,
@@ -31,9 +35,12 @@ class Encoder:
         images: Sequence[Path] = (),
         no_split: bool = False,
         limit: int | None = None,
+        room: int = 1,
     ) -> None:
         self.model, self.raw, self.system, self.images = model, raw, system, tuple(images)
-        self.limit = limit or context_length(load_config(model))
+        config = load_config(model)
+        self.limit, self.room = limit or context_length(config), room
+        self.vocabulary = config.get_text_config(decoder=True).vocab_size
         self.processor = load_processor(model) if takes_images(model) else None
         if images and not self.processor:
             raise ValueError(f"{model} takes no images")
@@ -60,6 +67,24 @@ class Encoder:
         with _naming(prompt):
             self._plain(prompt)
 
+    def accepted(self, prompts: Iterable[Prompt], skip_refused: bool) -> Iterator[Prompt]:
+        """Those that pass `check`."""
+        passed, refused, first = 0, 0, ""
+        for prompt in prompts:
+            try:
+                self.check(prompt)
+            except ValueError as error:
+                if not skip_refused:
+                    raise ValueError(f"{error}. To leave out such prompts, pass --skip-refused") from None
+                refused, first = refused + 1, first or str(error)
+            else:
+                passed += 1
+                yield prompt
+        if refused and not passed:
+            raise ValueError(f"every prompt is refused. The first is {first}")
+        if refused:
+            note(f"specops: skipped {refused:,} of {refused + passed:,} prompts. The first is {first}")
+
     def features(self, encoded: Encoded, decoder: Any) -> Tensor | None:
         """What `Decoder` takes as this prompt's `images`."""
         if encoded.image_inputs is None:
@@ -73,12 +98,11 @@ class Encoder:
         return (*self.images, *prompt.images) if self.processor else ()
 
     def _too_long(self, count: str) -> ValueError:
-        return ValueError(
-            f"it has {count} tokens, and the model's context holds {self.limit:,}, the answer included: shorten it"
-        )
+        answer = f"of which --max-new-tokens takes {self.room:,}" if self.room > 1 else "the answer included"
+        return ValueError(f"it has {count} tokens, and the model's context holds {self.limit:,}, {answer}")
 
     def _check_length(self, tokens: list[int]) -> None:
-        if len(tokens) >= self.limit:
+        if len(tokens) + self.room > self.limit:
             raise self._too_long(f"{len(tokens):,}")
         if not tokens:
             raise ValueError("it has none of the model's tokens")
@@ -89,6 +113,12 @@ class Encoder:
             self._check(text_of(message))
         text = self._check(self._text(prompt, len(self.images_of(prompt))))
         self._check_length(tokens := self.chat.encode(text, self._adds_special(text)))
+        token = max(set(tokens) - {self.tokenizer.convert_tokens_to_ids(self.mark) if self.mark else None}, default=0)
+        if token >= self.vocabulary:
+            raise ValueError(
+                f"the tokenizer of {self.model} is larger than its model: it gives {self.tokenizer.decode([token])!r} "
+                f"the id {token:,}, and the model has {self.vocabulary:,} tokens"
+            )
         return text, tokens
 
     def _adds_special(self, text: str) -> bool:
@@ -107,8 +137,10 @@ class Encoder:
         if self.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
         placed = sum(parts_of(message).count(IMAGE) for message in messages)
-        if placed and not self.processor:
-            raise ValueError(f"{self.model} takes no images")
+        if placed > image_count:
+            raise ValueError(
+                "it has images, which are not read here" if self.processor else f"{self.model} takes no images"
+            )
         if not self.raw:
             messages, tools = self.chat.escape(messages), self.chat.escape(tools)
         elif self.mark and (marks := sum(text_of(message).count(self.mark) for message in messages)):
@@ -139,8 +171,6 @@ class Encoder:
         key, rest = (paths, plain[:end]), plain[end:]
         if self._processed and self._processed[0] == key:
             return Encoded(self._processed[1].tokens + rest, self._processed[1].image_inputs)
-        if address := next((path for path in paths if re.search(r"(^|/)(https?:/|data:image/)", str(path))), None):
-            raise ValueError(f"an image must be a file, and not an address such as {address.name[:40]}: save it first")
         images = [*map(read_image, paths)]
         inputs = self._process(text, images, self._adds_special(text))
         tokens = inputs["input_ids"][0].tolist()

@@ -1,5 +1,6 @@
 """Reads image files as a viewer shows them."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,8 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
 
 def read_image(path: Path) -> Any:
     """Upright and in RGB, with white behind what is transparent. Of several frames, the first."""
+    if re.search(r"(^|/)(https?:/|data:image/)", str(path)):
+        raise ValueError(f"an image must be a file, and not an address: save {path.name[:40]} first")
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError as error:

@@ -111,6 +111,11 @@ def _prompt_in(record: Any, place: str, folder: Path) -> Prompt | None:
     paths = tuple(folder / name for name in [*images, *named[:placed]])
     category = fields.get("category")
     options = {name: fields[name] for name in OPTIONS if name in fields}
+    if isinstance(fields.get("text"), dict) and isinstance(form := fields["text"].get("format"), dict):
+        options["response_format"] = {
+            "type": form.get("type"),
+            "json_schema": form,
+        }  # from the Responses API's spelling
     return Prompt(place, messages, paths, _first(fields, ID_FIELDS), category and str(category), options)
 
 

@@ -14,18 +14,20 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specops._messages import note
+
 STANDARD_INPUT = Path("-")
 PIECE = 1 << 14  # the most characters that are read at once
 MAX_RECORD = 64 << 20  # characters
 MAX_DEPTH = 200
 FIRST_LINES = 10  # from which the format is told, and among which a table's header lies
 JSON_SUFFIXES, TABLE_SUFFIXES = {".jsonl", ".ndjson", ".json"}, {".csv", ".tsv"}
-DELIMITERS = "\t;,|"
+DELIMITERS = "\t;,"
 ONE_COLUMN = "\x1f"  # a delimiter that no text has: a lone column's commas are not always quoted
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_JSON_START = re.compile(r'\{\s*"[^"]*"\s*:|\[\s*("|\{\s*"|\[\s*["{]|\]\s*$)')
-_COLUMN_NAME = re.compile(r"([^\s?!]+( [^\s?!]+){0,3})?")
+_JSON_START = re.compile(r"""\{\s*(["']).*?\1\s*:|\[\n|\[\s*([\[{\s]*["']|\]\s*$)""")
+_COLUMN_NAME = re.compile(r'(?!\d+$)([\w#%.:/()-]+( [\w#%.:/()-]+){0,3})?| +"?\w+"?')
 
 
 class Record(NamedTuple):
@@ -58,6 +60,7 @@ class Reader:
 
     def __init__(self, file: Any, path: Path, columns: Collection[str]) -> None:
         self.file, self.name, self.columns = file, name_of(path), columns
+        csv.field_size_limit(MAX_RECORD)
         pieces, first = _decoded(file, self.name), []
         self.first_lines: list[str] = []
         for piece in pieces:
@@ -100,7 +103,8 @@ class Reader:
             yield "".join(parts)
 
     def _rows(self, header: Header) -> Iterator[Record]:
-        csv.field_size_limit(MAX_RECORD)
+        if header.lines_above:
+            note(f"specops: {self._place(header.lines_above + 1)} is taken as the header")
         rows = csv.reader(
             itertools.islice(self._lines(), header.lines_above, None),
             delimiter=header.delimiter,
@@ -120,7 +124,7 @@ class Reader:
                     raise ValueError(
                         f"{place} has more cells than the header: put quotes around text that has {header.delimiter!r}"
                     )
-                row = Row((name, cell) for name, cell in zip(names, cells, strict=False) if cell.strip())
+                row = Row((name, _trimmed(cell)) for name, cell in zip(names, cells, strict=False) if cell.strip())
                 if row and [*map(column_name, cells)] != names:  # joined files repeat the header
                     yield Record(place, row)
         except csv.Error as error:
@@ -177,6 +181,11 @@ def column_name(cell: str) -> str:
     return "_".join(cell.lower().split())
 
 
+def _trimmed(cell: str) -> str:
+    """As a line of text is. In a cell of several lines, such as code, the spaces matter."""
+    return cell if "\n" in cell else cell.strip()
+
+
 def _decoded(file: Any, name: str) -> Iterator[str]:
     line = 1
     try:
@@ -197,6 +206,8 @@ def _decoded(file: Any, name: str) -> Iterator[str]:
                 text.detach()  # or it would close standard input
     except (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{name} is damaged or cut short: {error}") from None
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, name) from None
 
 
 def _after_value(line: str) -> str | None:
@@ -222,18 +233,24 @@ def _is_document(lines: list[str]) -> bool:
     return first.startswith("{") and lines[0].endswith("\n") and _after_value(first) is None
 
 
-def _find_header(lines: list[str], columns: Collection[str], is_table: bool) -> Header | None:
-    """Spreadsheets may have a title above it. Without a table's suffix, it must not read like a sentence."""
-    best, found = (0, 0), None
-    for above, line in enumerate(lines):
-        for delimiter in ONE_COLUMN + DELIMITERS if line.strip() else "":
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-            known = sum(column_name(cell) in columns for cell in cells)
-            is_first = not "".join(lines[:above]).strip() if known else False
-            is_plain = all(map(_COLUMN_NAME.fullmatch, cells)) and (is_first or len(cells) > 1)
-            if known and (is_table or is_plain) and (known, len(cells) > 1) > best:
-                best, found = (known, len(cells) > 1), Header(above, delimiter)
-    return found
+def _find_header(lines: list[str], columns: Collection[str], has_suffix: bool) -> Header | None:
+    """The first line that names one of `columns`. A spreadsheet may have a title above it."""
+    found = []
+    for above in (number for number, line in enumerate(lines) if line.strip()):
+        is_first = not any(line.strip() for line in lines[:above])
+        for delimiter in DELIMITERS + "|" * has_suffix + ONE_COLUMN:
+            rows = (row for row in csv.reader(lines[above:], delimiter=delimiter) if row)
+            cells = next(rows)
+            if delimiter != ONE_COLUMN and len(cells) == 1:
+                continue
+            if not any(column_name(cell.strip().strip('"')) in columns for cell in cells):
+                continue
+            # A sentence, or a row of data, may hold such a word too.
+            are_names = all(_COLUMN_NAME.fullmatch(cell.rstrip()) for cell in cells)
+            is_grid = len(cells) > 1 and {len(row) for row in [*rows][:2]} == {len(cells)}
+            if (has_suffix and is_first) or (are_names and (has_suffix or is_first or is_grid)):
+                found.append((sum(bool(cell.strip()) for cell in cells) > 1, Header(above, delimiter)))
+    return max(found, key=lambda each: each[0])[1] if found else None  # one cell above a wider header is a title
 
 
 def _parsed(line: Record) -> Record:

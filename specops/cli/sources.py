@@ -5,10 +5,12 @@ import collections
 import dataclasses
 import errno
 import itertools
+import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import specops
 from specops._checks import whole_number
@@ -17,6 +19,7 @@ from specops.cli.corpus import open_corpus, read_corpus
 from specops.cli.encoder import Encoder
 from specops.cli.prompts import read_prompts
 from specops.cli.records import STANDARD_INPUT
+from specops.runtime.chat import ChatTokenizer
 from specops.runtime.loading import load_model, load_tokenizer
 from specops.runtime.sampling import SamplingParams
 
@@ -32,40 +35,59 @@ class Sources:
     def __init__(self, args: argparse.Namespace, verb: str) -> None:
         if not args.files and not args.prompts:
             raise ValueError(f"there is nothing to {verb}: name some files, or pass --prompts")
-        SamplingParams(args.temperature)
-        whole_number("--max-new-tokens", args.max_new_tokens, 1, MAX_POSITIONS)
         if [*args.files, args.prompts].count(STANDARD_INPUT) > 1:
             raise ValueError("standard input (-) can be read only once")
+        SamplingParams(args.temperature)
+        whole_number("--max-new-tokens", args.max_new_tokens, 1, MAX_POSITIONS)
         self.args, self.total_bytes = args, sum(map(_size_of, args.files))
-        self.prompts: list[list[int]] = []
         if args.prompts:
-            prompts = [*read_prompts(args.prompts)]
-            encoder = Encoder(args.model)
-            self.prompts = [encoder.encode(dataclasses.replace(prompt, images=())).tokens for prompt in prompts]
+            _size_of(args.prompts)
         self.tokenizer = load_tokenizer(args.model)
 
     def batches(self, doing: str) -> Batches:
-        answers = _answers(self.args, self.prompts) if self.prompts else ()
-        texts = _encoded(self.args.files, self.args.field, self.tokenizer, self.total_bytes, doing)
-        is_empty = True
-        for batch in itertools.chain(texts, answers):
-            is_empty = is_empty and not any(batch)
-            yield batch
+        with tempfile.TemporaryFile("w+") as spool:  # of the prompts' tokens: a pipe cannot be read twice
+            answers = self._answers(spool) if self.args.prompts else ()
+            is_empty = True
+            for batch in itertools.chain(self._texts(doing), answers):
+                is_empty = is_empty and not any(batch)
+                yield batch
         if is_empty:
             raise ValueError("the files hold no text")
 
+    def _texts(self, doing: str) -> Batches:
+        chat = ChatTokenizer(self.tokenizer)
+        with _progress(self.total_bytes, desc=doing, unit="B", unit_scale=True) as bar:
+            for path in self.args.files:
+                with open_corpus(path, self.args.field) as reader:
+                    pieces, done = read_corpus(reader), 0
+                    while batch := list(itertools.islice(pieces, PIECES_AT_ONCE)):
+                        encoded = self.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]
+                        yield [
+                            tokens
+                            if self.args.raw or chat.control_ids.isdisjoint(tokens)
+                            else chat.encode(chat.escape(text), add_special_tokens=False)
+                            for text, tokens in zip(batch, encoded, strict=True)
+                        ]
+                        now = reader.file.tell() if reader.file.seekable() else done + sum(map(len, batch))
+                        bar.update(now - done)
+                        done = now
 
-def check_output(path: Path, kind: str, read: Callable[[Path], object]) -> None:
-    """It may only replace a file that `read` takes."""
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"--output: {path.parent} is not a folder that can be written to")
-    if path.exists():
-        try:
-            is_ours = path.is_file() and (not path.stat().st_size or read(path))
-        except (ValueError, OSError):
-            is_ours = False
-        if not is_ours:
-            raise ValueError(f"--output: {path} exists and is not a {kind}, so it is not replaced")
+    def _answers(self, spool: IO[str]) -> Batches:
+        """Checks every prompt now, and decodes later."""
+        args, count = self.args, 0
+        encoder = Encoder(args.model, raw=args.raw, room=args.max_new_tokens)
+        prompts = (dataclasses.replace(prompt, images=()) for prompt in read_prompts(args.prompts))
+        for prompt in encoder.accepted(prompts, args.skip_refused):
+            print(json.dumps(encoder.encode(prompt).tokens), file=spool)
+            count += 1
+        spool.seek(0)
+        return _decoded(specops.Decoder(load_model(args.model, args.device), None), map(json.loads, spool), count, args)
+
+
+def check_output(path: Path) -> None:
+    folder = Path(os.path.realpath(path)).parent
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"--output: {folder} is not a folder that can be written to")
 
 
 def _size_of(path: Path) -> int:
@@ -84,37 +106,14 @@ def _progress(total: int, **options: Any) -> Any:
     return tqdm(total=total or None, disable=None, leave=False, **options)  # only on a terminal
 
 
-def _encoded(paths: Sequence[Path], fields: list[str] | None, tokenizer: Any, total: int, doing: str) -> Batches:
-    with _progress(total, desc=doing, unit="B", unit_scale=True) as bar:
-        for path in paths:
-            with open_corpus(path, fields) as reader:
-                file, pieces, done = reader.file, read_corpus(reader), 0
-                while batch := list(itertools.islice(pieces, PIECES_AT_ONCE)):
-                    yield tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]
-                    now = file.tell() if file.seekable() else done + sum(map(len, batch))
-                    bar.update(now - done)
-                    done = now
-
-
-def _answers(args: argparse.Namespace, prompts: list[list[int]]) -> Batches:
-    """Checks every prompt now, and decodes later."""
-    decoder, streams = specops.Decoder(load_model(args.model, args.device), None), []
-    for first in range(0, len(prompts), PROMPTS_AT_ONCE):
-        batch = prompts[first : first + PROMPTS_AT_ONCE]
-        seeds = range(first, first + len(batch))
-        try:
-            streams.append(decoder.stream(batch, args.max_new_tokens, temperature=args.temperature, seed=seeds))
-        except ValueError as error:
-            raise ValueError(f"among prompts {first + 1} to {first + len(batch)}: {error}") from None
-
-    def decode() -> Batches:
-        with _progress(len(prompts) * args.max_new_tokens, desc="answering", unit=" tokens") as bar:
-            for number, stream in enumerate(streams):
-                bar.update(number * PROMPTS_AT_ONCE * args.max_new_tokens - bar.n)
-                answers: dict[int, list[int]] = collections.defaultdict(list)
-                for index, run in stream:
-                    bar.update(len(run))
-                    answers[index] += run
-                yield list(answers.values())
-
-    return decode()
+def _decoded(decoder: Any, prompts: Iterator[list[int]], count: int, args: argparse.Namespace) -> Batches:
+    with _progress(count * args.max_new_tokens, desc="answering", unit=" tokens") as bar:
+        for first in range(0, count, PROMPTS_AT_ONCE):
+            bar.update(first * args.max_new_tokens - bar.n)
+            batch = [*itertools.islice(prompts, PROMPTS_AT_ONCE)]
+            seeds = range(first, first + len(batch))
+            answers: dict[int, list[int]] = collections.defaultdict(list)
+            for index, run in decoder.stream(batch, args.max_new_tokens, temperature=args.temperature, seed=seeds):
+                bar.update(len(run))
+                answers[index] += run
+            yield list(answers.values())

@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> None:
     fraction = amount("--image-fraction", args.image_fraction, most=1)
     asked = [*itertools.islice(read_prompts(args.prompts), MAX_QUESTIONS + 1)]
     check_model_name(args.model, args.device)
-    encoder = Encoder(args.model, raw=args.raw, no_split=args.no_split)
-    asked = _checked(asked, args.images, encoder)
+    encoder = Encoder(args.model, raw=args.raw, no_split=args.no_split, room=args.max_new_tokens)
+    asked = _checked(asked, args.images, encoder, args.skip_refused)
     model = load_model(args.model, args.device)
     config = Config.fitting(model, cross_attention=not args.no_cross_attention, image_fraction=fraction)
     recipe = {"model": fingerprint(model), "prompts and images": _digest(asked)}
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
 
     with sole_use(args.output):
         training, folder = Run(args.output, model, config, settings, recipe), args.answers or args.output
-        files = AnswerFiles(folder, math.ceil(len(asked) / PROMPTS_AT_ONCE), recipe)
+        files = AnswerFiles(folder, math.ceil(len(asked) / PROMPTS_AT_ONCE), recipe, config)
         if files.missing():  # once all are there, any number of runs may read them
             with contextlib.nullcontext() if folder.resolve() == args.output.resolve() else sole_use(folder):
                 _answer(args, model, encoder, asked, files)
@@ -65,19 +65,18 @@ def run(args: argparse.Namespace) -> None:
     print(inert(f"{training.done:,} steps on {len(answers):,} answers of {tokens:,} tokens. Wrote {args.output}"))
 
 
-def _checked(prompts: Sequence[Prompt], folders: Sequence[Path], encoder: Encoder) -> list[Prompt]:
+def _checked(prompts: Sequence[Prompt], folders: Sequence[Path], encoder: Encoder, skip_refused: bool) -> list[Prompt]:
     """Each prompt about each image. Only the processing of images, which is slow, is left for later."""
     images = find_images(folders)
     if images and not encoder.processor:
         raise ValueError(f"{encoder.model} takes no images")
     whole_number("the number of prompts times that of images", len(prompts) * max(len(images), 1), 1, MAX_QUESTIONS)
-    prompts = [dataclasses.replace(prompt, images=encoder.images_of(prompt)) for prompt in prompts]
-    asked = [dataclasses.replace(prompt, images=(image, *prompt.images)) for image in images for prompt in prompts]
-    for prompt in asked[: len(prompts)] or prompts:
-        encoder.check(prompt)
+    with_first = (dataclasses.replace(each, images=(*images[:1], *encoder.images_of(each))) for each in prompts)
+    prompts = [*encoder.accepted(with_first, skip_refused)]
     for path in dict.fromkeys([*images, *(path for prompt in prompts for path in prompt.images)]):
         read_image(path)
-    return asked or prompts
+    others = [dataclasses.replace(each, images=(image, *each.images[1:])) for image in images[1:] for each in prompts]
+    return [*prompts, *others]
 
 
 def _digest(asked: Sequence[Prompt]) -> str:
@@ -135,9 +134,6 @@ def _answer(
         except ValueError as error:
             raise ValueError(f"among prompts {batch.start + 1} to {batch.stop}: {error}") from None
 
-    for batch in batches.values():
-        if not any(asked[index].images for index in batch):  # these are quick to check
-            stream(batch)
     progress = Progress("answering", len(asked) - sum(map(len, batches.values())), len(asked), "prompts")
     with progress.bar:
         for number, batch in batches.items():

@@ -8,13 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from specops._files import check_replaceable
 from specops._messages import inert, note
 from specops.cli import sources
 from specops.vocab.ranking import Ranking, id_count, read_fields
 
 
 def rank_tokens(args: argparse.Namespace) -> None:
-    sources.check_output(args.output, "ranking", read_fields)
+    sources.check_output(args.output)
+    check_replaceable(args.output, "ranking", read_fields)
     text = sources.Sources(args, "count")
     counts = torch.zeros(id_count(text.tokenizer), dtype=torch.int64)
     Ranking.of(counts, text.tokenizer, args.size)  # refuses a wrong size before the counting

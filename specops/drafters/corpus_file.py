@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from specops._files import replacing
+from specops._files import check_replaceable, replacing
 from specops._library import MAX_VOCABULARY
 from specops.drafters.corpus import END, MAX_TOKENS, Corpus, ended
 from specops.vocab.ranking import check_tokenizer, check_version, describe
@@ -23,6 +23,7 @@ WORD = 4  # bytes in a token, and in the checksum
 
 def save_corpus(path: str | os.PathLike[str], documents: Iterable[Sequence[int] | Tensor], tokenizer: Any) -> int:
     """Streams documents of this tokenizer's ids into a file, whole or not at all. Gives the number of their tokens."""
+    check_corpus_path(Path(path))
     header = json.dumps({"format": FORMAT, "version": VERSION, "tokenizer": describe(tokenizer)}).encode() + b"\n"
     count, checksum = 0, zlib.crc32(header)
     with replacing(Path(path)) as file:
@@ -32,6 +33,16 @@ def save_corpus(path: str | os.PathLike[str], documents: Iterable[Sequence[int] 
             count, checksum = count + len(tokens) - 1, zlib.crc32(tokens, checksum)
         file.write(checksum.to_bytes(WORD, "little"))
     return count
+
+
+def check_corpus_path(path: Path) -> None:
+    """A corpus replaces only an earlier one."""
+
+    def header_of(path: Path) -> object:
+        with path.open("rb") as file:
+            return read_header(file, path)
+
+    check_replaceable(path, "corpus", header_of)
 
 
 def load_corpus(path: str | os.PathLike[str], tokenizer: Any) -> Corpus:

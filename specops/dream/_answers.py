@@ -10,7 +10,7 @@ from torch import Tensor
 from specops.drafters.base import NoDrafter
 from specops.dream._context import ImageScores, context, mass_and_entropy
 from specops.dream._fitting import Example
-from specops.dream._network import normalised
+from specops.dream._network import Config, normalised
 from specops.ops.sampling import draw_children
 from specops.runtime.admission import admit
 from specops.runtime.plan import Attention
@@ -33,6 +33,15 @@ class Answer(NamedTuple):
     image_places: Tensor  # [m]
     image_features: Tensor  # [m, H]
     image_scores: Tensor  # [m]
+
+    def fits(self, config: Config) -> bool:
+        """Whether training can index with it."""
+        n, a, m, size = len(self.tokens), len(self.inner), len(self.image_places), config.hidden_size
+        shapes = [(n,), (n, size), (a, size), (a, LIKELY), (a, LIKELY), (m,), (m, size), (m,)]
+        ranges = (self.tokens, 0, config.vocab_size), (self.likely, -1, config.vocab_size), (self.image_places, 0, n)
+        return [each.shape for each in self] == shapes and all(
+            not ids.is_floating_point() and ((least <= ids) & (ids < end)).all() for ids, least, end in ranges
+        )
 
     def example(self, embed: Callable[[Tensor], Tensor], fraction: float, device: torch.device) -> Example:
         own = Answer(*(tensor.to(device) for tensor in self))

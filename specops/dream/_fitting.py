@@ -33,6 +33,20 @@ def shifted(network: Network, features: Tensor) -> Tensor:
     return torch.cat([network.mean[None], features])
 
 
+def windowed_attention(*qkv: Tensor, window: int) -> Tensor:
+    """Of one text. Each block of `window` rows reads itself and the block before, so memory is linear in the length."""
+    q, k, v = (each.transpose(0, 1)[None].split(window, 2) for each in qkv)
+    blocks = [scaled_dot_product_attention(q[0], k[0], v[0], is_causal=True, enable_gqa=True)]
+    if len(q) > 1:
+        is_seen = q[0].new_ones(window, 2 * window, dtype=torch.bool).tril(window).triu(1)
+        mask = torch.where(is_seen, 0.0, -torch.inf).to(q[0].dtype)
+    for at in range(1, len(q)):
+        keys, values = torch.cat(k[at - 1 : at + 1], 2), torch.cat(v[at - 1 : at + 1], 2)
+        own = mask[: q[at].shape[2], : keys.shape[2]]
+        blocks.append(scaled_dot_product_attention(q[at], keys, values, own, enable_gqa=True))
+    return torch.cat(blocks, 2)[0].transpose(0, 1)
+
+
 def predict(network: Network, examples: Sequence[Example], noise: torch.Generator | None = None) -> list[Tensor]:
     """The network's two results at the examples' `rows`."""
     lengths, window = [len(example.inputs) for example in examples], network.config.window
@@ -43,15 +57,9 @@ def predict(network: Network, examples: Sequence[Example], noise: torch.Generato
             before.device
         )
 
-    def attend_in_one(*qkv: Tensor) -> Tensor:
-        q, k, v = (each.transpose(0, 1)[None] for each in qkv)
-        length, mask = q.shape[2], None
-        if length > window:
-            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
-        return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)[0].transpose(0, 1)
-
     def attend(q: Tensor, k: Tensor, v: Tensor, block: int) -> Tensor:
-        return torch.cat(list(map(attend_in_one, q.split(lengths), k.split(lengths), v.split(lengths))))
+        each = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
+        return torch.cat([windowed_attention(*qkv, window=window) for qkv in each])
 
     starts = torch.tensor([0, *lengths]).cumsum(0).tolist()
     rows = torch.cat([example.rows + start for example, start in zip(examples, starts, strict=False)])

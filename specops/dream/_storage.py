@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,10 @@ def _check_version(path: Path, fields: Any, kind: str) -> None:
 def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], **fields: Any) -> None:
     from safetensors.torch import save
 
-    header = json.dumps({"format": f"{FORMAT}-{kind}", "version": VERSION, **fields})
+    stored = {name: each.detach().cpu().contiguous() for name, each in tensors.items()}
+    header = {"format": f"{FORMAT}-{kind}", "version": VERSION, **fields}
     with replacing(path) as file:
-        file.write(
-            save({name: each.detach().cpu().contiguous() for name, each in tensors.items()}, {"specops": header})
-        )
+        file.write(save(stored, {"specops": json.dumps(header | {"crc32": _checksum(stored, header)})}))
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -42,9 +42,25 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
         with safe_open(path, "pt") as file:
             fields = json.loads((file.metadata() or {}).get("specops", "null"))
             _check_version(path, fields, f"{FORMAT}-{kind}")
-            return {name: file.get_tensor(name) for name in file.keys()}, fields  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+    if "crc32" in fields and fields.pop("crc32") != _checksum(tensors, fields):  # version 1 does not require one
+        raise damaged(path, "its checksum is wrong")
+    return tensors, fields
+
+
+def damaged(path: Path, cause: str) -> ValueError:
+    return ValueError(f"{path} is damaged: {cause}. Remove it, and `specops train` makes it again")
+
+
+def _checksum(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps(fields).encode())
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {str(tensor.dtype).removeprefix('torch.')} {[*tensor.shape]}".encode(), checksum)
+        if tensor.numel():
+            checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum
 
 
 def _config_fields(path: Path) -> Any:

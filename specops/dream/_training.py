@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specops._files import remove_abandoned
 from specops.dream import _storage
 from specops.dream._answers import Answer, feature_moments, likeliest_tokens
 from specops.dream._fitting import Fitter
@@ -47,9 +48,16 @@ def sole_use(folder: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"{folder} is in use by another `specops train`") from None
-        for draft in folder.glob(".specops-" + "[0-9a-f]" * 32):  # what a kill left half-written
-            draft.unlink()
+        remove_abandoned(folder)
         yield
+
+
+@contextlib.contextmanager
+def _expecting_parts(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise _storage.damaged(path, f"it lacks {error}") from None
 
 
 def fingerprint(model: Any) -> str:
@@ -63,7 +71,8 @@ def fingerprint(model: Any) -> str:
 class AnswerFiles:
     """`recipe` is all that the answers depend on. Files that were made by another are refused."""
 
-    def __init__(self, folder: Path, batches: int, recipe: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, batches: int, recipe: Mapping[str, Any], config: Config) -> None:
+        self.config = config
         self.paths, self.recipe = [folder / f"answers-{number:06}.safetensors" for number in range(batches)], recipe
         self.batches: dict[int, list[Answer]] = {}
 
@@ -84,8 +93,12 @@ class AnswerFiles:
 
     def _read(self, path: Path) -> list[Answer]:
         tensors, fields = _storage.read_tensors(path, "answers")
-        _storage.check_same(path.parent, fields["recipe"], self.recipe)
-        return [Answer(*(tensors[f"{i}.{name}"] for name in Answer._fields)) for i in range(fields["count"])]
+        with _expecting_parts(path):
+            _storage.check_same(path, fields["recipe"], self.recipe)
+            answers = [Answer(*(tensors.pop(f"{i}.{name}") for name in Answer._fields)) for i in range(fields["count"])]
+        if tensors or not all(answer.fits(self.config) for answer in answers):
+            raise _storage.damaged(path, "its tokens or shapes are not those of this model's answers")
+        return answers
 
 
 class Run:
@@ -98,18 +111,23 @@ class Run:
         self.done, moments = 0, {}
         if self.path.exists():
             tensors, fields = _storage.read_tensors(self.path, "checkpoint")
-            _storage.check_same(folder, fields["terms"], self.terms)
+            with _expecting_parts(self.path):
+                _storage.check_same(self.path, fields["terms"], self.terms)
+                self.done = fields["done"]
             moments = {name: tensors.pop(name) for name in list(tensors) if name.startswith("adam/")}
-            self.network, self.done = _storage.restored(self.path, config, tensors), fields["done"]
+            self.network = _storage.restored(self.path, config, tensors)
         elif (folder / _storage.WEIGHTS).exists():
             raise ValueError(f"{folder} already holds a drafter, and no checkpoint to resume: choose another folder")
         else:
             self.network = Network.seeded(config, settings.seed)
         head = admit(model).head
         self.fitter = Fitter(self.network.to(model.device), head, settings.loss, settings.inner_weight)
-        for key, moment in moments.items():
-            _, name, part = key.split("/")
-            self.fitter.optimizer.state[self.network.get_parameter(name)][part] = moment.to(model.device, copy=True)
+        for name, parameter in self.network.named_parameters() if moments else ():
+            with _expecting_parts(self.path):
+                state = {part: moments[f"adam/{name}/{part}"] for part in ("step", "exp_avg", "exp_avg_sq")}
+            self.fitter.optimizer.state[parameter] = {
+                part: each.to(model.device, copy=True) for part, each in state.items()
+            }
 
     def steps(self, answers: Sequence[Answer]) -> int:
         return self.settings.epochs * math.ceil(len(answers) / self.settings.batch)
