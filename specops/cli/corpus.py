@@ -64,7 +64,7 @@ def _texts(records: Iterable[Record], name: str, fields: Collection[str]) -> Ite
 
 
 def _texts_in(value: Any, fields: Collection[str], wanted: bool) -> Iterator[str]:
-    if isinstance(value, str) and wanted:
+    if isinstance(value, str) and value and wanted:
         yield value
     elif isinstance(value, list):
         for item in value:

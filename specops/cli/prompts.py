@@ -12,23 +12,22 @@ from specops.cli.records import Row, column_name, name_of, open_records
 
 Message = dict[str, Any]
 
+CHAT_FIELDS = ("turns", "messages", "conversations", "conversation")
 # Of each kind, the first that a record has is used.
-PROMPT_FIELDS = (
-    "prompt", "turns", "messages", "conversations", "conversation", "instruction", "question", "problem", "query",
-    "input", "text",
-)  # fmt: skip
+PROMPT_FIELDS = ("prompt", *CHAT_FIELDS, "instruction", "question", "problem", "query", "input", "text")
 ID_FIELDS = ("custom_id", "task_id", "question_id", "id", "prompt_id", "uid", "idx")
 SYSTEM_FIELDS = ("system", "system_prompt", "instructions")
 FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+TEXT_OPTIONS = ("stop", "stop_sequences", "stop_strings")
 OPTIONS = (
-    *FRACTIONS, "max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens", "min_tokens",
-    "min_new_tokens", "top_k", "seed", "stop", "stop_sequences", "stop_strings", "stop_token_ids", "ignore_eos", "n",
-    "logprobs", "top_logprobs", "logit_bias", "response_format", "json_schema", "tools", "tool_choice",
+    *FRACTIONS, *TEXT_OPTIONS, "max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens",
+    "min_tokens", "min_new_tokens", "top_k", "seed", "stop_token_ids", "ignore_eos", "n", "logprobs", "top_logprobs",
+    "logit_bias", "response_format", "json_schema", "tools", "tool_choice",
 )  # fmt: skip
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
 IMAGE = {"type": "image"}
@@ -88,10 +87,16 @@ def read_prompts(path: Path) -> Iterator[Prompt]:
 
 
 def _prompt_in(record: Any, place: str, folder: Path) -> Prompt | None:
-    fields = _fields_of(record)
-    name = next((name for name in PROMPT_FIELDS if name in fields), None)
-    if name is None:
+    given = _fields_of(record)
+    fields = {name: value for name, value in given.items() if value is not None}
+    # Beside a field that is meant for the prompt, these two are something else, even where that one is blank.
+    names = [name for name in PROMPT_FIELDS if name in given]
+    names = [name for name in names if name not in ("input", "text")] or names
+    if not names:
         raise ValueError(f"it has no prompt, under any of {', '.join(PROMPT_FIELDS)}")
+    name = next((name for name in names if name in fields), None)
+    if name is None:
+        raise ValueError(f'its "{names[0]}" is empty')
     images = _image_names(fields.get("images") or fields.get("image") or [])
     turns = _turns(name, fields)
     if name == "conversations":
@@ -110,40 +115,50 @@ def _prompt_in(record: Any, place: str, folder: Path) -> Prompt | None:
     placed = sum(parts_of(message).count(IMAGE) for message in messages)
     paths = tuple(folder / name for name in [*images, *named[:placed]])
     category = fields.get("category")
-    options = {name: fields[name] for name in OPTIONS if name in fields}
-    if isinstance(fields.get("text"), dict) and isinstance(form := fields["text"].get("format"), dict):
-        options["response_format"] = {
-            "type": form.get("type"),
-            "json_schema": form,
-        }  # from the Responses API's spelling
-    return Prompt(place, messages, paths, _first(fields, ID_FIELDS), category and str(category), options)
+    return Prompt(place, messages, paths, _first(fields, ID_FIELDS), category and str(category), _options(fields))
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
-    """Those that are set, with those of a batch request's body."""
+    """With those of a batch request's body."""
     if isinstance(record, Row):
-        record = {name: _cell_value(name, cell) for name, cell in record.items()}
+        return {name: _cell_value(name, cell) for name, cell in record.items()}
     if not isinstance(record, dict):
         return {"prompt": record}
     if "embeddings" in str(record.get("url")) and "body" in record:
         raise ValueError("it asks for an embedding, and not for text")
     body = record.get("body", record.get("params"))
     everything = record | body if isinstance(body, dict) else record
-    return {column_name(name): value for name, value in everything.items() if value is not None}
+    return {column_name(name): value for name, value in everything.items()}
 
 
 def _cell_value(name: str, cell: str) -> Any:
-    """A table holds numbers and lists as text. What is neither stays text, for whoever uses it to refuse."""
-    if name in FRACTIONS:
-        cell = cell.replace(",", ".")
-    if name in ("stop", "image", "images") and not cell.startswith('["'):
-        return cell
-    if name not in (*OPTIONS, "image", "images", "turns", "messages", "conversations", "conversation"):
-        return cell
+    """A table holds its lists as JSON."""
+    is_list = name in CHAT_FIELDS or (name in (*TEXT_OPTIONS, "image", "images") and cell.startswith('["'))
+    return _from_json(cell) if is_list else cell or None
+
+
+def _options(fields: Mapping[str, Any]) -> dict[str, Any]:
+    options = {name: _option_value(name, fields[name]) for name in OPTIONS if name in fields}
+    if isinstance(fields.get("text"), dict) and isinstance(form := fields["text"].get("format"), dict):
+        options["response_format"] = {"type": form.get("type"), "json_schema": form}  # the Responses API's spelling
+    return options
+
+
+def _option_value(name: str, value: Any) -> Any:
+    """Numbers may come as text. What is not surely one, such as 1.000 tokens, stays text, for its user to refuse."""
+    if isinstance(value, str) and name not in TEXT_OPTIONS:
+        if name in FRACTIONS:
+            return _from_json(value.replace(",", "."), otherwise=value)
+        if not re.fullmatch(r"\d+\.\d{3}", value):
+            value = _from_json(value.lower() if value.lower() in ("true", "false") else value)
+    return int(value) if isinstance(value, float) and value.is_integer() and name not in FRACTIONS else value
+
+
+def _from_json(text: str, otherwise: str | None = None) -> Any:
     try:
-        return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
+        return json.loads(text)
     except (ValueError, RecursionError):
-        return cell
+        return otherwise or text or None
 
 
 def _first(fields: Mapping[str, Any], names: tuple[str, ...]) -> Any:
@@ -154,7 +169,7 @@ def _turns(name: str, fields: Mapping[str, Any]) -> list[Message]:
     value = fields[name]
     if name == "turns" and isinstance(value, list) and value:  # the later ones follow answers that are not there
         value = value[0] if isinstance(value[0], str) else [{"role": "user"} | _turn(value[0])]
-    elif name in ("turns", "messages", "conversations", "conversation") and not isinstance(value, list):
+    elif name in CHAT_FIELDS and not isinstance(value, list):
         raise ValueError(f'its "{name}" must be a JSON list')
     if isinstance(value, list):
         return [*map(_turn, value)]
@@ -188,7 +203,7 @@ def _unnamed_images(turn: Message) -> int:
 
 def _message(turn: Message, named: list[str], listed: list[str]) -> Message:
     """Adds its images to `named`. A part that names no file takes the next of those `listed`."""
-    role = ROLES.get(str(turn.get("role")).lower())
+    role = ROLES.get(str(turn.get("role")).strip().lower())
     if role is None:
         raise ValueError(f"a message's role must be system, user, assistant or tool, got {turn.get('role')!r:.40}")
     if turn.get("content") is None and role != "assistant":
@@ -207,7 +222,7 @@ def _message(turn: Message, named: list[str], listed: list[str]) -> Message:
             named += _image_names([source.get("url") if isinstance(source, dict) else source])
             parts.append(IMAGE)
         else:
-            raise ValueError(f"a message's content must be text or images, got {kind or part!r:.40}")
+            raise ValueError(f"a message's content must be text or images, got {part!r:.60}")
     kept = {name: turn[name] for name in ("name", "tool_calls", "tool_call_id") if turn.get(name)}
     return {"role": role, "content": parts if IMAGE in parts else parts[0]["text"], **kept}
 

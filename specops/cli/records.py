@@ -36,7 +36,7 @@ class Record(NamedTuple):
 
 
 class Row(dict[str, str]):
-    """A table's cells that are not blank, by their columns' names in lower case."""
+    """A table's cells, by their columns' names in lower case."""
 
 
 class Header(NamedTuple):
@@ -124,8 +124,11 @@ class Reader:
                     raise ValueError(
                         f"{place} has more cells than the header: put quotes around text that has {header.delimiter!r}"
                     )
-                row = Row((name, _trimmed(cell)) for name, cell in zip(names, cells, strict=False) if cell.strip())
-                if row and [*map(column_name, cells)] != names:  # joined files repeat the header
+                row = Row(
+                    (name, _trimmed(cell))
+                    for name, cell in itertools.zip_longest(names, cells[: len(names)], fillvalue="")
+                )
+                if any(row.values()) and [*map(column_name, cells)] != names:  # joined files repeat the header
                     yield Record(place, row)
         except csv.Error as error:
             raise ValueError(
@@ -183,7 +186,7 @@ def column_name(cell: str) -> str:
 
 def _trimmed(cell: str) -> str:
     """As a line of text is. In a cell of several lines, such as code, the spaces matter."""
-    return cell if "\n" in cell else cell.strip()
+    return cell if "\n" in cell.strip() else cell.strip()
 
 
 def _decoded(file: Any, name: str) -> Iterator[str]:
