@@ -9,7 +9,7 @@ import zlib
 import pytest
 import torch
 
-from python_tests.decoding.models import tokenizer_of
+from python_tests.decoding.models import byte_tokenizer, tokenizer_of
 from specops.cli.main import main
 from specops.drafters import Corpus, corpus_file, load_corpus, save_corpus
 
@@ -104,6 +104,31 @@ def test_a_failed_save_leaves_the_earlier_file_and_no_other(path):
         save_corpus("no/such.corpus", DOCUMENTS, tokenizer)
     with pytest.raises(TypeError, match="tokenizer must be a transformers tokenizer, got str"):
         save_corpus(path, DOCUMENTS, "a name")
+
+
+def test_saving_replaces_only_a_corpus(path):
+    path.write_text("My thesis")
+    with pytest.raises(ValueError, match=r"out\.corpus exists and is not a corpus"):
+        save_corpus(path, DOCUMENTS, tokenizer_of(list("abc")))
+    assert path.read_text() == "My thesis"
+
+
+def test_control_tokens_in_the_text_stay_text_unless_it_is_raw(run, path):
+    tokenizer = byte_tokenizer(eos_token="<end>")
+    tokenizer.save_pretrained("tokenizer")
+    (path.parent / "a.txt").write_text("a<end>")
+    for more, expected in (([], byte_tokenizer().encode("a<end>")), (["--raw"], tokenizer.encode("a<end>"))):
+        assert run("corpus", "a.txt", "--model", "tokenizer", "--output", path, *more)[0] == 0
+        assert documents_in(path) == [expected]
+
+
+def test_a_prompt_that_leaves_no_room_for_its_answer_is_refused_or_skipped(run, path):
+    (path.parent / "prompts.txt").write_text("Hello\n" + "a" * 595)
+    arguments = "corpus", "--prompts", "prompts.txt", "--max-new-tokens", 4, "--output", path
+    status, _, err = run(*arguments)
+    assert status == 1 and "line 2: it has 597 tokens, and the model's context holds 600" in err and not path.exists()
+    status, _, err = run(*arguments, "--skip-refused")
+    assert status == 0 and "skipped 1 of 2 prompts" in err and [*map(len, documents_in(path))] == [4]
 
 
 def test_each_text_is_a_document(run, path, tokenizer):

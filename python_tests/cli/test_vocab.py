@@ -78,6 +78,7 @@ FORMS = {
     "lines.jsonl": LINES.encode(),
     "unnamed": f"\n{LINES}\n\n".replace("\n", "\r\n\r\n").encode("utf-16"),
     "strings.JSONL.gz": gzip.compress("\n".join(map(json.dumps, HALVES)).encode()),
+    "table.csv": ("id;Text\r\n" + '1;"' + TEXT + '"\r\n').encode("utf-8-sig"),
     "list.json": json.dumps(RECORDS, indent=2).encode(),
     "chat.jsonl": json.dumps({"messages": [{"role": "user", "content": half} for half in HALVES]}).encode(),
     "sharegpt.json": json.dumps([{"conversations": [{"from": "gpt", "value": half} for half in HALVES]}]).encode(),
@@ -111,14 +112,28 @@ def test_records_without_text_are_skipped_with_a_notice(tmp_path, capsys):
     assert f"skipped 2 of 4 records for having no text, from {tmp_path / 'a.jsonl'}, line 3" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "text", ["| Input | Output |\n|---|---|\n", "input, output = f(x)\n", '["Dune"](dune.md)\n', '"Hi."\nShe left.\n']
+)
+def test_prose_and_code_are_not_taken_for_records(tmp_path, text):
+    (tmp_path / "a").write_text(text)
+    assert list(read(tmp_path / "a")) == [text]
+
+
 def test_a_field_can_be_named(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "no", "body": ["yes \\ud83d"]}')
     assert list(read(tmp_path / "a.jsonl", ["body"])) == ["yes ?"]
 
 
-@pytest.mark.parametrize("text", ["x" * 50, '{"text": "' + "x" * 400 + '"},'], ids=["one word", "one line of records"])
-def test_memory_does_not_grow_with_the_file(tmp_path, text):
-    (tmp_path / "a").write_text("[" + text * (8_000_000 // len(text)) + '""]')
+@pytest.mark.parametrize(
+    ("start", "text", "end"),
+    [("", "x", ""), ("[", '{"text": "%s"},', '""]'), ("", '{"text": "%s"}\n', ""), ("id,text\n", "1,%s\n", "")],
+    ids=["one word", "a list on one line", "lines", "a table"],
+)
+def test_memory_does_not_grow_with_the_file(tmp_path, start, text, end):
+    text = text.replace("%s", "x" * 2000)
+    (tmp_path / "a").write_text(start + text * (8_000_000 // len(text)) + end)
+    next(read(tmp_path / "a"))  # so that imports are not counted
     tracemalloc.start()
     total = sum(map(len, read(tmp_path / "a")))
     peak = tracemalloc.get_traced_memory()[1]
@@ -136,9 +151,13 @@ def test_memory_does_not_grow_with_the_file(tmp_path, text):
         ("a.jsonl", b'"' + b"x" * 300_000 + b'"', "line 1 is over the limit"),
         ("a.txt", b"PAR1\0\0", "a.txt, line 1 is not UTF-8 text"),
         ("a.txt.gz", gzip.compress(b"text")[:-6], "a.txt.gz is damaged or cut short"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', "a.json, line 2 is cut short"),
+        ("a.json", b'[{"text": "a"}, {"text": "' + b"x" * 300_000 + b'"}]', "a.json, record 2 is over the limit"),
+        ("a.csv", b"id,body\n1,b", "a.csv needs a header that names a column of text"),
+        ("a.txt", b"one\n" + "Щи".encode("windows-1251"), "a.txt, line 2 is not UTF-8 text: save it as UTF-8"),
         ("a.txt", b"", "the files hold no text"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_bad_file_is_named_and_the_earlier_ranking_stays(vocab, tmp_path, monkeypatch, name, data, message):
     monkeypatch.setattr(records, "MAX_RECORD", 200_000)

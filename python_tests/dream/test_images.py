@@ -1,15 +1,18 @@
 """`specops generate --image`, and image files as people save them."""
 
+import dataclasses
 import json
 
 import pytest
 import torch
 
-from python_tests.decoding.models import transformers
+from python_tests.decoding.models import byte_tokenizer, transformers
 from python_tests.decoding.vision_models import PROCESSOR, Image, asked, greedy_with, picture
 from specops._messages import inert
 from specops.cli import images
+from specops.cli.encoder import Encoder
 from specops.cli.images import find_images, read_image
+from specops.cli.prompts import Prompt
 
 
 @pytest.fixture
@@ -35,6 +38,14 @@ def test_images_give_transformers_text(generate, answer, files):
     assert generate("Hi", *first, "--no-split")[1] == answer("[<image>Hi]", 0, do_image_splitting=False)
     assert generate("A <image> or <image>?", *second, *first, "--raw")[1] == answer("A <image> or <image>?", 2, 0)
     assert generate("Hi", *first, "--raw")[1] == answer("<image>Hi", 0)
+
+
+def test_the_mark_of_an_image_can_be_asked_about(files):
+    encoder, image = Encoder(str(files / "vision")), files / "images/0.png"
+    prompt, spelled = Prompt.of("Is <image> a tag?"), byte_tokenizer().encode("Is <image> a tag?]")
+    assert encoder.encode(prompt).tokens[1:] == spelled
+    before = asked("[<image>", Image.open(image))["input_ids"][0].tolist()
+    assert encoder.encode(dataclasses.replace(prompt, images=(image,))).tokens == before + spelled
 
 
 def test_records_name_their_own_images(generate, answer, command, files):

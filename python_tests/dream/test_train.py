@@ -6,10 +6,12 @@ import sys
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from python_tests.decoding.vision_models import picture, tiny_vision
 from specops.cli import train as cli
 from specops.dream import _storage, _training
+from specops.dream._fitting import windowed_attention
 
 
 @pytest.fixture
@@ -157,3 +159,49 @@ def test_bad_input_is_one_line_and_writes_nothing(more, message, command, flags,
 def test_too_many_questions_are_refused(command, flags, monkeypatch):
     monkeypatch.setattr(cli, "MAX_QUESTIONS", 35)
     assert "must be from 1 to 35, got 36" in command(*flags())[2]
+
+
+@pytest.mark.parametrize("name", ["answers-000000.safetensors", "checkpoint.safetensors"])
+def test_a_flipped_bit_in_a_stored_file_is_refused_by_name(name, command, flags, tmp_path):
+    assert command(*flags(model="text"))[0] == 0
+    whole = (path := tmp_path / "out" / name).read_bytes()
+    header_end = 8 + len(whole[8 : 8 + int.from_bytes(whole[:8], "little")].rstrip())
+    for at in [*range(0, header_end, 97), *range(header_end + 8, len(whole), len(whole) // 40)]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :])
+        with pytest.raises(ValueError, match=name):
+            _storage.read_tensors(path, name.partition("-")[0].removesuffix(".safetensors"))
+    status, _, err = command(*flags(model="text"))
+    assert status == 1 and f"{name} is damaged: its checksum is wrong. Remove it" in err
+    path.unlink()
+    (tmp_path / "out/model.safetensors").unlink()
+    assert command(*flags(model="text"))[0] == 0
+
+
+@pytest.mark.parametrize("change", [{"0.tokens": 1 << 40}, {"0.likely": -9}, {"0.inner": None}])
+def test_answers_that_training_cannot_use_are_refused_whatever_their_checksum(change, command, flags, tmp_path):
+    assert command(*flags("--epochs", 0, model="text"))[0] == 0
+    tensors, fields = _storage.read_tensors(path := tmp_path / "out/answers-000000.safetensors", "answers")
+    tensors = {name: each + change.get(name, 0) for name, each in tensors.items() if change.get(name, 0) is not None}
+    _storage.write_tensors(path, "answers", tensors, **fields)
+    status, _, err = command(*flags("--epochs", 0, model="text"))
+    assert status == 1 and f"{path} is damaged" in err
+
+
+@pytest.mark.parametrize("length", [1, 7, 8, 9, 16, 29])
+def test_attention_in_blocks_is_that_of_a_dense_window(length):
+    torch.manual_seed(0)
+    qkv = [torch.randn(length, heads, 4, requires_grad=True) for heads in (4, 2, 2)]
+    mask = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - 8)
+    dense = scaled_dot_product_attention(*(each.transpose(0, 1) for each in qkv), mask, enable_gqa=True).transpose(0, 1)
+    blocks, weights = windowed_attention(*qkv, window=8), torch.randn_like(dense)
+    torch.testing.assert_close(*([out, *torch.autograd.grad(out, qkv, weights)] for out in (blocks, dense)))
+
+
+def test_what_attention_keeps_for_the_gradient_is_linear_in_the_length():
+    def kept(length):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.numel()), lambda _: None):
+            windowed_attention(*(torch.ones(length, 1, 4, requires_grad=True) for _ in "qkv"), window=16)
+        return sum(sizes)
+
+    assert 3 * kept(256) < kept(1024) < 5 * kept(256)

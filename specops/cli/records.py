@@ -154,17 +154,19 @@ class Reader:
                 if size > MAX_RECORD:
                     raise _too_long(f"{self.name}, record {number}")
                 # The parser starts a string again each time that it is fed, so a long one gets ever more at once.
-                if not piece.endswith("\n") and 2 * len(waiting) * PIECE < size:
+                if len(piece) == PIECE and not piece.endswith("\n") and 2 * len(waiting) * PIECE < size:
                     continue
             try:
                 if text := "".join(waiting):
                     parser.send(text.encode())
                 if piece is None:
                     parser.close()
-            except (ijson.JSONError, ValueError, ArithmeticError) as error:
+            except (ArithmeticError, SystemError):  # how its C back end reports these
+                raise ValueError(f"{self._place(line)} has a number that is too long") from None
+            except (ijson.JSONError, ValueError) as error:
                 reason = str(error).splitlines()[0].rpartition("error: ")[2].rstrip(".")
-                fault = "is cut short" if "EOF" in reason else f"is not JSON: {reason}"
-                raise ValueError(f"{self._place(line)} (record {number}) {fault}") from None
+                fault = "is cut short" if piece is None else f"is not JSON: {reason}"
+                raise ValueError(f"{self._place(line)} {fault}") from None
             for event, value in events:
                 depth += event.startswith("start_") - event.startswith("end_")
                 if depth > MAX_DEPTH:
