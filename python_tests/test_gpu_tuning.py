@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -99,12 +98,11 @@ def test_a_bad_file_is_named_and_left_alone(path, text, why):
 
 
 def test_a_failed_write_keeps_the_old_table(path, monkeypatch):
-    def fill_disk(self, text):
-        self.write_bytes(text[:9].encode())
+    def fill_disk(descriptor):
         raise OSError("full")
 
     tuning.write(80, {"walk": {"num_warps": 2}})
-    monkeypatch.setattr(Path, "write_text", fill_disk)
+    monkeypatch.setattr("os.fsync", fill_disk)
     with pytest.raises(OSError, match="full"):
         tuning.write(80, {})
     assert (tuning.read(80), list(path.parent.iterdir())) == ({"walk": {"num_warps": 2}}, [path])

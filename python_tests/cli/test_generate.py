@@ -106,7 +106,7 @@ def test_missing_weights_or_tokenizer_are_not_made_up(generate, tokenizer, tmp_p
     tiny("gpt2").save_pretrained(tmp_path)
     assert "has no tokenizer" in generate("Hi", "--model", tmp_path)[2]
     tokenizer.save_pretrained(tmp_path)
-    tiny("gpt2").transformer.save_pretrained(tmp_path)
+    tiny("gpt2", vocab_size=256).transformer.save_pretrained(tmp_path)
     assert "lacks weights that its model needs, such as lm_head.weight" in generate("Hi", "--model", tmp_path)[2]
 
 
