@@ -2,13 +2,14 @@ import collections
 import gzip
 import json
 import os
+import shutil
 import sys
 import tracemalloc
 
 import pytest
 
 import specops
-from python_tests.decoding.models import greedy, tokenizer_of, transformers
+from python_tests.decoding.models import byte_tokenizer, greedy, tokenizer_of, transformers
 from specops.cli import corpus, records
 from specops.cli.main import main
 
@@ -58,6 +59,14 @@ def test_a_models_own_answers_are_counted(vocab, tmp_path, folder, tokenizer):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     answers = [token for prompt in prompts for token in greedy(model, tokenizer.encode(f"<{prompt}>"), 4)]
     assert counted(tmp_path / "out.json") == collections.Counter(answers)
+
+
+def test_a_ranking_serves_a_model_whose_tokenizer_has_a_special_token_more(vocab, tmp_path, folder):
+    shutil.copytree(folder, "model")
+    byte_tokenizer(extra_special_tokens=["<more>"]).save_pretrained("model")
+    (tmp_path / "a.txt").write_text(TEXT)
+    assert vocab("a.txt", model="model")[0] == 0
+    assert main(["generate", "Hi", "--model=model", "--drafter=model", "--vocab=out.json", "--max-new-tokens=3"]) == 0
 
 
 def test_a_terminal_gets_a_progress_bar(vocab, tmp_path, monkeypatch):

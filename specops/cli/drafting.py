@@ -32,13 +32,19 @@ def make_drafter(name: str, args: argparse.Namespace, target: Any, target_tokeni
             raise ValueError(f"--match is for a draft model, and {name} has its target's tokens")
         if not args.vocab:
             return DreamDrafter(target, name)
-        return DreamDrafter(target, name, vocab=specops.load_vocab(args.vocab, target_tokenizer, args.vocab_size))
+        return DreamDrafter(target, name, vocab=_vocab(args, target, target_tokenizer))
     model = load_model(name, args.device)
     try:
         tokenizer = load_tokenizer(name)
     except ValueError as error:
         note(f"specops: the draft model is taken to share the target's tokenizer, since: {error}")
         tokenizer = target_tokenizer
-    vocab = specops.load_vocab(args.vocab, tokenizer, args.vocab_size) if args.vocab else None
+    vocab = _vocab(args, model, tokenizer) if args.vocab else None
     tokenizers = target_tokenizer, tokenizer
     return specops.ModelDrafter(model, vocab=vocab, tokenizers=tokenizers, match=args.match or "tokens")
+
+
+def _vocab(args: argparse.Namespace, model: Any, tokenizer: Any) -> Any:
+    """A tokenizer may have tokens that its model lacks, and so can never draft."""
+    tokens = specops.load_vocab(args.vocab, tokenizer, args.vocab_size)
+    return tokens[tokens < model.config.get_text_config(decoder=True).vocab_size]

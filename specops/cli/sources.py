@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import errno
 import itertools
@@ -45,7 +46,7 @@ class Sources:
         self.tokenizer = load_tokenizer(args.model)
 
     def batches(self, doing: str) -> Batches:
-        with tempfile.TemporaryFile("w+") as spool:  # of the prompts' tokens: a pipe cannot be read twice
+        with _spool(self.args.output) as spool:
             answers = self._answers(spool) if self.args.prompts else ()
             is_empty = True
             for batch in itertools.chain(self._texts(doing), answers):
@@ -88,6 +89,18 @@ def check_output(path: Path) -> None:
     folder = Path(os.path.realpath(path)).parent
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ValueError(f"--output: {folder} is not a folder that can be written to")
+
+
+@contextlib.contextmanager
+def _spool(output: Path) -> Iterator[IO[str]]:
+    """For the prompts' tokens, as a pipe cannot be read twice. It lies beside the output, whose disk it fills."""
+    try:
+        with tempfile.TemporaryFile("w+", dir=output.resolve().parent) as file:
+            yield file
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
+            raise OSError(error.errno, error.strerror, str(output)) from None
+        raise
 
 
 def _size_of(path: Path) -> int:

@@ -29,7 +29,7 @@ class ChatTokenizer:
         self.controls = {
             token.content: (number, token)
             for number, token in tokenizer.added_tokens_decoder.items()
-            if token.special
+            if (token.special and token.content.strip())
             or re.match("<[|\uff5c]", token.content)
             or (token.content.startswith(("<", "[")) and token.content in template)
         }
