@@ -1,4 +1,4 @@
-// Launching a team for each row. How a call is spread changes its time, and at most a sum's last bits.
+// Launching a team for each row. How a call is spread changes only its time, and the last bits of an entropy.
 #pragma once
 
 #include <cstdlib>

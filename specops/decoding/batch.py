@@ -34,13 +34,8 @@ class Batch:
     def __init__(
         self, session: Session, drafter: Drafter, graphs: Graphs, most: int, cache_bytes: int, verifier: Verifier | None
     ) -> None:
-        self.session, self.drafter, self.graphs, self.most, self.cache_bytes = (
-            session,
-            drafter,
-            graphs,
-            most,
-            cache_bytes,
-        )
+        self.session, self.drafter, self.graphs = session, drafter, graphs
+        self.most, self.cache_bytes = most, cache_bytes
         self.sampler, self.verifier = Sampler([], session.architecture.vocabulary, session.device), verifier
         self.running: list[Request] = []
         self._hidden: dict[int, list[Tensor]] = {}  # what the drafter has been shown of each conversation

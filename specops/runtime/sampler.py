@@ -85,11 +85,8 @@ class Sampler:
         if any(request.sampling.min_tokens for request in requests):
             arguments["min_tokens"] = until_stop
         if self.allowed is not None:
-            nodes, is_first = (
-                torch.arange(rows, device=self.device),
-                [len(it.tokens) == it.prompt_length for it in requests],
-            )
-            owners = owners_of(nodes, cu_nodes)
+            is_first = [len(request.tokens) == request.prompt_length for request in requests]
+            owners = owners_of(nodes := torch.arange(rows, device=self.device), cu_nodes)
             at_first = send(is_first, self.device)[owners] * (cu_nodes[owners] == nodes)
             arguments["allowed"] = self.allowed.index_select(0, sent[owners] + at_first * len(self.requests))
         if any(matchers := [self.matchers[slot] for slot in slots]):
@@ -98,11 +95,14 @@ class Sampler:
             arguments["allowed"] = mask & arguments.get("allowed", -1)
         return arguments
 
-    def logprobs(self, requests: Sequence[Request], *verified: Tensor) -> list[Tensor]:
-        """What `extend` needs of `token_logprobs`, if any request has asked, from that op's first five arguments."""
+    def logprobs(
+        self, requests: Sequence[Request], logits: Tensor, cu_nodes: Tensor, verified: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """What `extend` needs of `token_logprobs`, if any request has asked."""
         if not (asked := [each.sampling.logprobs for each in requests if each.sampling.logprobs is not None]):
             return []
-        logprobs, _, *top = token_logprobs(*verified, max(asked))  # type: ignore[call-arg,arg-type]
+        tokens, path, lengths, _ = verified
+        logprobs, _, *top = token_logprobs(logits, cu_nodes, tokens, path, lengths, max(asked))
         return [logprobs, *top]
 
     def extend(
@@ -111,7 +111,8 @@ class Sampler:
         """Gives the requests `verify`'s tokens, and ends those that are over. A stop string cuts its run short."""
         failed = None
         for row, (request, run, state) in enumerate(zip(requests, emitted, status, strict=True)):
-            request.extend(run, *_own_logprobs(request, len(run), *(column[row] for column in logprobs)))
+            most, own = request.sampling.logprobs, (column[row][: len(run)] for column in logprobs)
+            request.extend(run, *(() if most is None else _own_logprobs(most, *own)))
             self._count(slot := self.slots[id(request)], run)
             # A complete grammar allows nothing more, which is no fault.
             if self._follow(slot, run) or state == STOPPED:
@@ -147,15 +148,10 @@ class Sampler:
         return token_bits(torch.tensor([*{*(tokens or ())}], dtype=torch.int64, device=self.device), self.vocabulary)
 
 
-def _own_logprobs(request: Request, count: int, *row: Any) -> list[Any]:
-    if request.sampling.logprobs is None:
-        return []
-    logprobs, *top = (column[:count] for column in row)
-    places = (zip(*place, strict=True) for place in zip(*top, strict=True))
-    return [
-        logprobs,
-        [{token: value for token, value in [*pairs][: request.sampling.logprobs] if token >= 0} for pairs in places],
-    ]
+def _own_logprobs(most: int, logprobs: list[float], tokens: list[list[int]], values: list[list[float]]) -> list[Any]:
+    """One request's row of `Sampler.logprobs`, with the likeliest tokens as dicts."""
+    places = (zip(ids[:most], own, strict=False) for ids, own in zip(tokens, values, strict=True))
+    return [logprobs, [{token: value for token, value in pairs if token >= 0} for pairs in places]]
 
 
 def token_bits(distinct: Tensor, vocabulary: int) -> Tensor:

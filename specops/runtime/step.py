@@ -38,8 +38,8 @@ def prefill(
     roots = [(request.tokens[-1:], [-1]) for request in requests]
     batch, usable = sent(session, roots), logits[:, : sampler.vocabulary]
     arguments = sampler.arguments(requests, batch[2], len(logits), roots)
-    *verified, status = _verify(verifier, requests)(usable, *batch, 1, **arguments)
-    runs, outcomes, *logprobs = receive(verified[0], status, *sampler.logprobs(requests, usable, batch[2], *verified))
+    tokens, _, _, status = verified = _verify(verifier, requests)(usable, *batch, 1, **arguments)
+    runs, outcomes, *logprobs = receive(tokens, status, *sampler.logprobs(requests, usable, batch[2], verified))
     sampler.extend(requests, emitted := _unpadded(runs), outcomes, logprobs)
     return StepResult(emitted, [[0]] * len(requests), logits, states, roots)
 
@@ -76,8 +76,8 @@ def speculative_step(
             arguments = sampler.arguments(requests, batch[2], len(logits), trees)
             arguments |= draft_distributions(drafts, session.device)
         usable = logits[:, : sampler.vocabulary]
-        tokens, path, lengths, status = _verify(verifier, requests)(usable, *batch, max_len, **arguments)
-        asked = sampler.logprobs(requests, usable, batch[2], tokens, path, lengths)
+        tokens, path, lengths, status = verified = _verify(verifier, requests)(usable, *batch, max_len, **arguments)
+        asked = sampler.logprobs(requests, usable, batch[2], verified)
         kept, lengths = (path, lengths) if ahead is None else (shifted(path, ahead), lengths + ahead)
         # A NaN in a rejected branch may have spoilt its tree. Then the pass is repeated, so no state may move on.
         plan.keep(kept, lengths * (status.min() >= 0) if plan.scans and not isolate else lengths)
