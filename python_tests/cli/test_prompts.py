@@ -68,10 +68,10 @@ def test_a_file_reads_the_same_however_it_was_saved_and_whatever_its_name(read, 
             assert texts(read(f"{name}.gz", gzip.compress(data))) == TEXTS
 
 
-@pytest.mark.parametrize("name", ["a.txt", "list.json", "a.csv"])
-def test_standard_input_is_read_and_left_open(monkeypatch, name):
+@pytest.mark.parametrize(("name", "pack"), [("a.txt", bytes), ("list.json", gzip.compress), ("a.csv", bytes)])
+def test_standard_input_is_read_and_left_open(monkeypatch, name, pack):
     source, sink = os.pipe()
-    os.write(sink, gzip.compress("\n".join(FORMS[name]).encode()))
+    os.write(sink, pack("\n".join(FORMS[name]).encode()))
     os.close(sink)
     with open(source) as pipe:
         monkeypatch.setattr(sys, "stdin", pipe)
