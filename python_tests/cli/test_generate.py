@@ -53,7 +53,7 @@ def test_a_draft_model_may_be_reduced_and_have_another_tokenizer_or_none(generat
 def test_a_file_gives_each_text_in_turn(generate, answer, tmp_path):
     (tmp_path / "a.txt").write_text("One\nTwo\x1b[2J\n")
     status, out, err = generate("--prompts", tmp_path / "a.txt")
-    assert (status, out) == (0, answer("<One>") + answer("<Two\x1b[2J>"))
+    assert (status, out) == (0, "==> prompt 1 <==\n" + answer("<One>") + "==> prompt 2 <==\n" + answer("<Two\x1b[2J>"))
     assert "[2/2] Two\\x1b[2J\n" in err and "[all 2 prompts: " in err
 
 
@@ -81,11 +81,11 @@ def test_bad_input_is_one_line_and_no_text(generate, arguments, message):
     assert message in err
 
 
-def test_a_prompt_too_long_is_refused_before_any_is_decoded(generate, tmp_path):
-    (tmp_path / "a.txt").write_text("Short\n" + "a" * 700)
+def test_a_prompt_too_long_costs_only_itself(generate, answer, tmp_path):
+    (tmp_path / "a.txt").write_text("a" * 700 + "\nShort")
     status, out, err = generate("--prompts", tmp_path / "a.txt")
-    assert (status, out) == (1, "")
-    assert "line 2: it has 702 tokens" in err
+    assert (status, out) == (1, "==> prompt 2 <==\n" + answer("<Short>"))
+    assert "line 1: it has 702 tokens" in err and "1 of 2 prompts failed" in err
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_read(generate, tmp_path):

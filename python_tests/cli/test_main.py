@@ -33,7 +33,7 @@ def test_the_script_loads_torch_only_to_run_a_command():
 def test_the_help_has_examples_that_parse(name, capsys):
     with pytest.raises(SystemExit):
         main([name, "--help"])
-    examples = re.findall(r"^  specops ([^>\n]*)", capsys.readouterr().out.partition("\nexamples:")[2], re.M)
+    examples = re.findall(r"^  specops ([^<>\n]*)", capsys.readouterr().out.partition("\nexamples:")[2], re.M)
     assert {make_parser().parse_args(shlex.split(example)).command for example in examples} == {name}
 
 

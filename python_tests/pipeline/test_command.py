@@ -52,6 +52,7 @@ def launches(monkeypatch):
 
 def test_three_processes_print_what_the_last_model_does(folders, prompts_file, capfd):
     options = ["--prompts", prompts_file, "--max-new-tokens=40", "--temperature=0.8", "--top-k=9", "--seed=7"]
+    options += ["-n=2", "--stop=e", "--stop=7", "--presence-penalty=0.5", "--min-new-tokens=9"]
     assert main(["generate", "--model", folders[-1], "--drafter", "none", *options]) == 0
     expected, before = capfd.readouterr().out, children_of(os.getpid())
     assert main(["pipeline", *flags(folders), "--branches", "2", "--patience", "100", *options]) == 0

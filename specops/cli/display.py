@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specops._messages import inert
+from specops.runtime.text import decode
 
 
 @dataclass
@@ -52,16 +53,21 @@ class Timer:
 
 
 class Printer:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    """The last `held` characters wait, since they may turn out to begin a stop string."""
+
+    def __init__(self, tokenizer: Any, held: int = 0) -> None:
+        self.tokenizer, self.held = tokenizer, held
         self.text = ""
-        self.shown = 0
+        self.tokens = self.shown = 0
 
     def __call__(self, tokens: list[int]) -> None:
-        self.text = self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        ready = self.text.rstrip("\ufffd")  # a character may be split over tokens
-        print(inert(ready[self.shown :]), end="", flush=True)
-        self.shown = max(self.shown, len(ready))
+        if len(tokens) == self.tokens:
+            return
+        self.text, self.tokens = decode(self.tokenizer, tokens), len(tokens)
+        ready = max(len(self.text.rstrip("\ufffd")) - self.held, self.shown)  # a character may be split over tokens
+        print(inert(self.text[self.shown : ready]), end="", flush=True)
+        self.shown = ready
 
-    def end(self) -> None:
-        print(inert(self.text[self.shown :]), flush=True)
+    def end(self, text: str | None = None) -> None:
+        """`text` is the whole, if that is not what the tokens spell."""
+        print(inert((self.text if text is None else text)[self.shown :]), flush=True)

@@ -14,6 +14,8 @@ def add_generate_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--model", required=True, metavar="NAME_OR_FOLDER", help="a transformers language or vision-language model")
     add("--device", default="cpu", choices=["cpu", "cuda"], help="default: cpu")
+    sizes = f"{BATCH_SIZES['cpu']} on a CPU and {BATCH_SIZES['cuda']} on a GPU"
+    add("--batch-size", type=int, metavar="N", help=f"samples decoded at once; default with --output: {sizes}")
     add("--image", action="append", default=[], type=Path, metavar="FILE", help="for every prompt; may be repeated")
     add_encoder_arguments(command)
     add_request_arguments(command)
@@ -75,6 +77,8 @@ def _add_job_arguments(command: argparse.ArgumentParser) -> None:
     source = command.add_mutually_exclusive_group(required=True)
     source.add_argument("prompt", nargs="?", help="one prompt")
     source.add_argument("--prompts", type=Path, metavar="FILE", help=FORMATS)
+    about = "write a line of JSON for each prompt; the same command resumes it, and - is standard output"
+    command.add_argument("--output", type=Path, metavar="FILE", help=about)
 
 
 def _bias(text: str) -> tuple[int, float]:

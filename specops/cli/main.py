@@ -25,10 +25,12 @@ class Command(NamedTuple):
 COMMANDS = {
     "generate": Command(
         "decode prompts with token trees",
-        "Decode prompts with token trees. The text goes to standard output, and the speed to standard error.",
+        "Decode prompts with token trees. The text goes to standard output or to --output, and the speed to "
+        "standard error. If any prompt fails, the others are still answered, and the exit status is 1.",
         [
             '--model HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"',
-            "--model ./model --prompts questions.csv --temperature 0.7 --seed 1 -n 4",
+            "--model ./model --prompts questions.jsonl --output answers.jsonl",
+            "--model ./model --prompts - --temperature 0.7 --seed 1 -n 4 --output - < questions.csv",
             '--model ./model --json-schema person.json "Invent a person."',
         ],
         flags.add_generate_arguments,
@@ -39,7 +41,7 @@ COMMANDS = {
         "Decode with models of rising size at once, a process each. The text is the last model's own.",
         [
             '--model ./small --model ./large "Why is the sky blue?"',
-            "--model ./small --model ./large --device cpu --device cuda --prompts questions.jsonl",
+            "--model ./small --model ./large --device cpu --device cuda --prompts in.jsonl --output out.jsonl",
         ],
         flags.add_pipeline_arguments,
         "pipeline:run",

@@ -10,7 +10,7 @@ from typing import Any
 from specops._checks import token_ids, whole_number
 from specops._library import MAX_POSITIONS, MAX_VOCABULARY
 from specops._messages import note
-from specops.cli.prompts import FRACTIONS, Prompt
+from specops.cli.prompts import FRACTIONS, OPTIONS, Prompt
 from specops.runtime.request import SEED_STRIDE, Request, seeds_for
 from specops.runtime.sampling import LONGEST_SCHEMA, SamplingParams
 
@@ -22,6 +22,15 @@ SYNONYMS = {
 }
 OUR_NAMES = {theirs: ours for ours, names in SYNONYMS.items() for theirs in names}
 WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "n", "seed", "top_logprobs")
+# Of a request's other parameters, those that do not bear on its text, and values that ask for what is done anyway.
+IRRELEVANT = (
+    "model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "safety_identifier",
+    "prompt_cache_key", "parallel_tool_calls",
+)  # fmt: skip
+IN_EFFECT = (
+    ("echo", False), ("best_of", 1), ("num_beams", 1), ("use_beam_search", False), ("modalities", ["text"]),
+    ("skip_special_tokens", True), ("add_generation_prompt", True), ("include_stop_str_in_output", False),
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -96,16 +105,16 @@ def _options_in(record: Mapping[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     names: dict[str, str] = {}
     for theirs, given in record.items():
-        if theirs == "tools":  # the chat template's
+        if theirs == "tools" or theirs in IRRELEVANT or (theirs, given) in IN_EFFECT:  # tools go to the chat template
             continue
         if theirs == "tool_choice":
             if given != "auto" and (given != "none" or record.get("tools")):
                 raise ValueError(f'tool_choice cannot be honoured unless it is "auto", got {given!r:.60}')
             continue
         name, value = _option(theirs, given)
-        if options.setdefault(name, value) != value:
+        if name in options and options[name] != value:
             raise ValueError(f"it has both {names[name]} and {theirs}, and they differ")
-        names[name] = theirs
+        options[name], names[name] = value, theirs
     wanted, top = options.get("logprobs"), options.pop("top_logprobs", None)
     if wanted is False and top:
         raise ValueError("top_logprobs needs logprobs to be true")
@@ -117,6 +126,8 @@ def _options_in(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _option(theirs: str, value: Any) -> tuple[str, Any]:
+    if theirs not in OPTIONS:
+        raise ValueError(f"its option {theirs:.40} cannot be honoured: remove it")
     name = OUR_NAMES.get(theirs, theirs)
     if isinstance(value, float) and value.is_integer() and name not in FRACTIONS:
         value = int(value)  # as pandas writes a column with gaps
@@ -136,8 +147,8 @@ def _option(theirs: str, value: Any) -> tuple[str, Any]:
         value = {int(token): bias for token, bias in value.items()}
     if name == "response_format":
         return "json_schema", _schema_of(value)
-    if name not in (*vars(SamplingParams()), "seed", "stop_token_ids", "ignore_eos", "top_logprobs"):
-        raise ValueError(f"its option {theirs} cannot be honoured: remove it")
+    if name == "json_schema" and isinstance(value, dict) and value.keys() >= {"name", "schema"}:  # OpenAI's wrapping
+        value = value["schema"]
     return name, value
 
 

@@ -1,16 +1,17 @@
 """`specops pipeline`: decodes prompts with a process for each model, on this machine or under torchrun."""
 
 import argparse
-import textwrap
+import contextlib
+import dataclasses
 from typing import Any
 
 import torch
 
 from specops._messages import note
-from specops.cli.display import Printer, Speed, Timer
 from specops.cli.encoder import Encoder
-from specops.cli.generate import prompts_of
+from specops.cli.job import open_job
 from specops.cli.options import Options
+from specops.cli.prompts import Prompt
 from specops.pipeline._front import WINDOW, Front, check_shape
 from specops.pipeline._profile import Profile
 from specops.pipeline._setup import Setup, check_devices, check_models, make_setups
@@ -20,7 +21,7 @@ from specops.runtime.sampling import SamplingParams
 MEASURED_PROMPTS, MEASURED_TOKENS = 4, 64
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     rank = Rank.from_environment()
     threads = args.threads or (torch.get_num_threads() if rank else None)  # torchrun has shared them out already
     setups = make_setups(args.model, args.device or "cpu", threads, args.backend, args.patience)
@@ -30,46 +31,44 @@ def run(args: argparse.Namespace) -> None:
     if args.pick and rank:
         raise ValueError("--pick may drop stages, so it cannot run under torchrun: run it first, by itself")
     if rank and (own := rank.own(setups)) is not setups[-1]:
-        return rank.draft(own)  # the last rank checks the rest, and torchrun ends this one if it refuses
+        rank.draft(own)  # the last rank checks the rest, and torchrun ends this one if it refuses
+        return 0
 
-    options, texts = Options.of(args), prompts_of(args)
+    options = Options.of(args)
     check_devices(setups[-1:] if rank and not rank.is_local else setups)
-    tokenizer = check_models(args.model)
+    check_models(args.model)
     encoder = Encoder(args.model[-1], raw=args.raw, system=args.system)
-    prompts = [encoder.encode(text).tokens for text in texts]
-    if args.pick:
-        setups, shape = _pick(args, setups, prompts, options.sampling)
-    with rank.lead(setups[-1], *shape) if rank else Front(setups, *shape) as front:
-        front.tokenizer, streams = tokenizer, []
-        for index, (text, tokens) in enumerate(zip(texts, prompts, strict=True)):
-            requests = options.for_prompt(text, index).admit(front, text, tokens, encoder.limit)
-            streams.append((0, run) for _, run in front.run(requests[:1]) if run)
-        speeds: list[Speed] = []
-        for text, stream in zip(texts, streams, strict=True):
-            if args.prompts:
-                note(f"[{len(speeds) + 1}/{len(texts)}] {textwrap.shorten(text.text, 100, placeholder=' ...')}")
-            speeds.append(_show(stream, Printer(tokenizer)))
-        if len(speeds) > 1:
-            note(f"[all {len(speeds)} prompts: {sum(speeds, Speed())}]")
+    with open_job(args, options, encoder) as job:
+        asked = job.upcoming(MEASURED_PROMPTS if args.pick else 1)
+        if asked and args.pick:
+            setups, shape = _pick(args, setups, _tokens_of(asked, encoder), options.sampling)
+        if asked or rank:  # the other ranks wait to be told that the job is over
+            with rank.lead(setups[-1], *shape) if rank else Front(setups, *shape) as front:
+                front.tokenizer = encoder.tokenizer
+                job.run(front, 1)
+    return job.status
 
 
-def _show(stream: Any, printer: Printer) -> Speed:
-    try:
-        timer = Timer(printer).follow(stream)
-    finally:
-        printer.end()  # so that an error has a line of its own
-    note(f"[{len(timer.tokens)} tokens: {timer.speed}]")
-    return timer.speed
+def _tokens_of(prompts: list[Prompt], encoder: Encoder) -> list[list[int]]:
+    """Of those that can be measured on. The job reports the others."""
+    encoded = []
+    for prompt in prompts:
+        with contextlib.suppress(ValueError):
+            encoded += [] if prompt.fault else [encoder.encode(prompt).tokens]
+    if not encoded:
+        raise ValueError(f"--pick measures on the first {MEASURED_PROMPTS} prompts, and all of those are refused")
+    return encoded
 
 
 def _pick(
     args: argparse.Namespace, setups: list[Setup], prompts: list[list[int]], sampling: SamplingParams
 ) -> tuple[list[Setup], tuple[int, int]]:
     devices, threads = [setup.device for setup in setups], [setup.threads for setup in setups]
-    sample, tokens = prompts[:MEASURED_PROMPTS], min(args.max_new_tokens, MEASURED_TOKENS)
+    tokens = min(args.max_new_tokens, MEASURED_TOKENS)
+    sampling = dataclasses.replace(sampling, max_tokens=None, n=None, stop_strings=None, json_schema=None)
     note("[measuring each model by itself]")
     profile = Profile.measure(
-        args.model, sample, tokens, devices=devices, threads=threads, sampling=sampling, seed=args.seed
+        args.model, prompts, tokens, devices=devices, threads=threads, sampling=sampling, seed=args.seed
     )
     assert profile.per_draft
     for setup, seconds, more in zip(setups, profile.seconds, profile.per_draft, strict=True):

@@ -43,6 +43,7 @@ class Prompt:
     id: Any = None
     category: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # under the record's own names, and unchecked
+    fault: str | None = None  # why its record is refused. Then it has no messages
 
     @classmethod
     def of(cls, text: str) -> "Prompt":
@@ -66,15 +67,21 @@ def text_of(message: Message) -> str:
     return "".join(part.get("text", "") for part in parts_of(message))
 
 
-def read_prompts(path: Path) -> Iterator[Prompt]:
-    """Lazily, from a file or from `-`. Images are found from the file's own folder."""
+def read_prompts(path: Path, keep_faults: bool = False) -> Iterator[Prompt]:
+    """Lazily, from a file or from `-`. Images are found from the file's own folder.
+
+    With `keep_faults`, a refused record comes with its `fault`, unless it is the first: then the whole file is suspect.
+    """
     count, unasked, first_unasked = 0, 0, ""
     with open_records(path, PROMPT_FIELDS) as reader:
         for place, record in reader.records():
             try:
                 prompt = _prompt_in(record, place, path.parent)
             except ValueError as error:
-                raise ValueError(f"{place}: {error}") from None
+                if not keep_faults or not count:
+                    raise ValueError(f"{place}: {error}") from None
+                fields = {column_name(name): record[name] for name in record} if isinstance(record, dict) else {}
+                prompt = Prompt(place, [], id=_first(fields, ID_FIELDS), fault=str(error))
             if prompt:
                 count += 1
                 yield prompt

@@ -18,7 +18,7 @@ Emitted = list[tuple[Request, list[int]]]
 class Queue:
     """Takes a request from its source only when there may be room for it, so the source may be endless."""
 
-    def __init__(self, requests: Iterable[Request]) -> None:
+    def __init__(self, requests: Iterable[Request | None]) -> None:
         self._source, self._first = iter(requests), list[Request]()
 
     def peek(self) -> Request | None:

@@ -145,14 +145,15 @@ class Decoder:
         return requests
 
     def run(
-        self, requests: Iterable[Request], *, verifier: Verifier | None = None, at_once: bool = False
+        self, requests: Iterable[Request | None], *, verifier: Verifier | None = None, at_once: bool = False
     ) -> Iterator[tuple[Request, list[int]]]:
         """Decodes what `admit` gave, and yields each request with its new tokens after each pass.
 
         A request has ended, and its `result` is complete, when its `room` is 0. Setting that to 0 cancels it.
 
         Args:
-            requests: they are taken in order, each only when there may be room for it.
+            requests: they are taken in order, each only when there may be room for it. While some are running, None
+                means that no other is ready yet.
             verifier: stands in for `verify`. It gets the pass's requests, and then that op's arguments.
             at_once: runs all of them from the start, whatever `max_batch` and `cache_bytes` allow.
         """

@@ -129,6 +129,7 @@ class Front:
         while (message := self._receive())["job"] != self._number:
             pass  # the rest of a request that was dropped
         if "unusable" in message:
+            request.room = 0
             raise FloatingPointError(f"{self._setup.name()} cannot go on with {request.name}: {message['unusable']}")
         tokens, drafts = message["tokens"], message["drafts"]
         request.extend(tokens, message["logprobs"], [*map(dict, message["top_logprobs"])])
