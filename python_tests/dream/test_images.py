@@ -64,7 +64,10 @@ def test_records_name_their_own_images(generate, answer, command, files):
         ("[<image><image>Two]", 1, 0),
         ("[None]",),
     ]
-    assert generate("--prompts", path)[:2] == (0, "".join(answer(*text) for text in texts))
+    assert generate("--prompts", path)[:2] == (
+        0,
+        "".join(f"==> prompt {number} <==\n{answer(*text)}" for number, text in enumerate(texts, 1)),
+    )
     assert "line 3: " in generate("--prompts", path, "--model", files / "text")[2]  # its text needs its image
     path.write_text(json.dumps(records[0]))
     assert generate("--prompts", path, "--model", files / "text")[0] == 0
@@ -79,10 +82,10 @@ def test_records_name_their_own_images(generate, answer, command, files):
         ({"prompt": "Hi", "image": "https://example.com/a.png"}, "line 2: an image must be a file"),
     ],
 )
-def test_a_bad_record_is_refused_before_any_text(record, message, generate, files):
+def test_a_bad_record_costs_only_itself(record, message, generate, files):
     (path := files / "bad.jsonl").write_text(f'"Fine"\n{json.dumps(record)}')
     status, out, err = generate("--prompts", path)
-    assert (status, out, err.count("\n")) == (1, "", 1) and message in err
+    assert (status, out.count("==> prompt ")) == (1, 1) and message in err
 
 
 def sideways(image, path):

@@ -143,6 +143,8 @@ class Job:
         options = self.options.for_prompt(prompt, index)
         if options.sampling.logprobs is not None and not self.output.takes_logprobs:
             raise ValueError(f"{prompt.place}: its logprobs need --output")
+        if prompt.options.get("tools") and "tools" not in str(self.encoder.chat.templated.chat_template):
+            raise ValueError(f"{prompt.place}: its tools cannot be honoured: the model's chat template takes none")
         encoded = self.encoder.encode(prompt)
         if encoded.image_inputs is not None and not hasattr(engine, "embed_images"):
             raise ValueError(f"{prompt.place}: a pipeline takes no images")

@@ -22,11 +22,7 @@ SYNONYMS = {
 }
 OUR_NAMES = {theirs: ours for ours, names in SYNONYMS.items() for theirs in names}
 WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "n", "seed", "top_logprobs")
-# Of a request's other parameters, those that do not bear on its text, and values that ask for what is done anyway.
-IRRELEVANT = (
-    "model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "safety_identifier",
-    "prompt_cache_key", "parallel_tool_calls",
-)  # fmt: skip
+# Values of other parameters that ask for what is done anyway.
 IN_EFFECT = (
     ("echo", False), ("best_of", 1), ("num_beams", 1), ("use_beam_search", False), ("modalities", ["text"]),
     ("skip_special_tokens", True), ("add_generation_prompt", True), ("include_stop_str_in_output", False),
@@ -105,7 +101,7 @@ def _options_in(record: Mapping[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     names: dict[str, str] = {}
     for theirs, given in record.items():
-        if theirs == "tools" or theirs in IRRELEVANT or (theirs, given) in IN_EFFECT:  # tools go to the chat template
+        if theirs == "tools" or (theirs, given) in IN_EFFECT:  # tools go to the chat template
             continue
         if theirs == "tool_choice":
             if given != "auto" and (given != "none" or record.get("tools")):
@@ -129,16 +125,12 @@ def _option(theirs: str, value: Any) -> tuple[str, Any]:
     if theirs not in OPTIONS:
         raise ValueError(f"its option {theirs:.40} cannot be honoured: remove it")
     name = OUR_NAMES.get(theirs, theirs)
-    if isinstance(value, float) and value.is_integer() and name not in FRACTIONS:
-        value = int(value)  # as pandas writes a column with gaps
     if name in WHOLE_NUMBERS and type(value) is not int:
         raise ValueError(f"{theirs} must be a whole number, got {value!r:.60}")
     if name in FRACTIONS and type(value) not in (int, float):
         raise ValueError(f"{theirs} must be a number, got {value!r:.60}")
     if name == "ignore_eos" and value not in (True, False):
         raise ValueError(f"ignore_eos must be true or false, got {value!r:.60}")
-    if name == "stop_strings" and type(value) is int:  # a table's cell
-        value = str(value)
     if name == "stop_token_ids":
         value = tuple(token_ids(name, value if isinstance(value, list) else [value], MAX_VOCABULARY))
     if name == "logit_bias":

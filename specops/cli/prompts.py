@@ -24,6 +24,17 @@ OPTIONS = (
     "min_tokens", "min_new_tokens", "top_k", "seed", "stop_token_ids", "ignore_eos", "n", "logprobs", "top_logprobs",
     "logit_bias", "response_format", "json_schema", "tools", "tool_choice",
 )  # fmt: skip
+# They would change an answer, so they are passed on too, to be refused by name.
+OTHER_OPTIONS = (
+    "best_of", "echo", "num_beams", "use_beam_search", "typical_p", "no_repeat_ngram_size", "bad_words",
+    "bad_words_ids", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs",
+    "sampling_params", "generation_config", "do_sample", "num_return_sequences",
+)  # fmt: skip
+# Parameters of a batch request that do not bear on its text.
+IRRELEVANT = (
+    "model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "safety_identifier",
+    "prompt_cache_key", "parallel_tool_calls",
+)  # fmt: skip
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -122,7 +133,8 @@ def _prompt_in(record: Any, place: str, folder: Path) -> Prompt | None:
     placed = sum(parts_of(message).count(IMAGE) for message in messages)
     paths = tuple(folder / name for name in [*images, *named[:placed]])
     category = fields.get("category")
-    return Prompt(place, messages, paths, _first(fields, ID_FIELDS), category and str(category), _options(fields))
+    options = _options(fields, _parameters_of(record, name))
+    return Prompt(place, messages, paths, _first(fields, ID_FIELDS), category and str(category), options)
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
@@ -144,8 +156,17 @@ def _cell_value(name: str, cell: str) -> Any:
     return _from_json(cell) if is_list else cell or None
 
 
-def _options(fields: Mapping[str, Any]) -> dict[str, Any]:
-    options = {name: _option_value(name, fields[name]) for name in OPTIONS if name in fields}
+def _parameters_of(record: Any, prompt_field: str) -> list[str]:
+    """A record may have fields of any kind, but all that a batch request's body has beside its prompt are options."""
+    body = record.get("body", record.get("params")) if isinstance(record, dict) else None
+    names = [*map(column_name, body)] if isinstance(body, dict) else []
+    read = (*PROMPT_FIELDS, *SYSTEM_FIELDS, *ID_FIELDS, *IRRELEVANT, "context", "category", "image", "images")
+    return [name for name in names if name not in read] if prompt_field in names else []
+
+
+def _options(fields: Mapping[str, Any], parameters: list[str]) -> dict[str, Any]:
+    names = (*OPTIONS, *OTHER_OPTIONS, *parameters)
+    options = {name: _option_value(name, fields[name]) for name in names if name in fields}
     if isinstance(fields.get("text"), dict) and isinstance(form := fields["text"].get("format"), dict):
         options["response_format"] = {"type": form.get("type"), "json_schema": form}  # the Responses API's spelling
     return options
