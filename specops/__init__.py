@@ -94,6 +94,7 @@ def __getattr__(name: str) -> Any:
     # An engine that wants one op does not load the runtime.
     if name in (
         "adapters",
+        "comparison",
         "controllers",
         "distributed",
         "drafters",

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from specops._messages import note
 from specops._version import VERSION
-from specops.cli import arguments, flags
+from specops.cli import arguments, bench_flags, flags
 
 
 class Command(NamedTuple):
@@ -35,6 +35,17 @@ COMMANDS = {
         ],
         flags.add_generate_arguments,
         "generate:run",
+    ),
+    "bench": Command(
+        "measure whether speculation pays",
+        "Compare drafters with plain decoding on a random sample of your prompts, and check that the texts are equal.",
+        [
+            "--model HuggingFaceTB/SmolLM2-360M-Instruct --prompts questions.jsonl --show-answer",
+            "--model ./large --prompts questions.csv --drafter auto --drafter ./small --plot speed.png",
+            "--model ./model --prompts questions.csv --batch-size 8 --temperature 0.7 --json speed.json",
+        ],
+        bench_flags.add_bench_arguments,
+        "bench:run",
     ),
     "pipeline": Command(
         "decode with several models",

@@ -220,7 +220,9 @@ def drafted_step(
     if result.hidden:
         drafter.observe_hidden(requests, result.hidden)
     cost = Cost(len(requests), len(result.logits), drafted - began, verified - drafted, perf_counter() - verified)
+    drawn = any(draft.drawn_from for draft in drafts)
     for request, tree, path, run in zip(requests, result.trees, result.paths, result.emitted, strict=True):
+        request.result.drawn |= drawn and request.sampling.temperature > 0
         request.result.steps += 1
         request.result.history.append(Step(*tree, path, run.copy(), cost))
     return result

@@ -43,6 +43,7 @@ class Generation:
     stop_reason: int | str | None = None  # the stop token or the stop string
     logprobs: list[float] | None = None  # of each token
     top_logprobs: list[dict[int, float]] | None = None  # of the likeliest tokens at each place, falling
+    drawn: bool = False  # whether sampled drafts had a say, so that its seed alone does not give this text
     prompt: int = 0  # its index in the call
     sample: int = 0  # which of that prompt's `n`
     prompt_tokens: int = 0
@@ -66,12 +67,14 @@ class Generation:
                 if node in step.parents:
                     tried[depth] += 1
                     accepted[depth] += depth <= deepest
+        emitted = sum(len(step.emitted) for step in self.history)
         return Stats(
             results=1,
             prompt_tokens=self.prompt_tokens,
+            prefill_tokens=len(self.tokens) - emitted,
             prefill_seconds=self.prefill_seconds / self.prefill_requests,
             first_token_seconds=self.prefill_seconds,
-            tokens=sum(len(step.emitted) for step in self.history),
+            tokens=emitted,
             steps=len(self.history),
             draft_tokens=sum(len(step.tokens) - 1 for step in self.history),
             draft_seconds=sum(step.cost.draft_seconds / step.cost.requests for step in self.history),

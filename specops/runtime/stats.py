@@ -10,11 +10,12 @@ class Stats:
     """Counters of one result, or with `+` and `sum`, of several.
 
     A pass of the target serves a whole batch, and each of its requests counts an equal share of it. So no sum has a
-    pass twice. All but the first four counters are of the steps, which follow the prefill and its token.
+    pass twice. All but the first five counters are of the steps, which follow the prefill and its token.
     """
 
     results: int = 0  # those that have a token
     prompt_tokens: int = 0
+    prefill_tokens: int = 0  # the new ones that the prefill gave
     prefill_seconds: float = 0.0
     first_token_seconds: float = 0.0  # each result's whole wait, and not a share
     tokens: int = 0

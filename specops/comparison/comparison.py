@@ -1,0 +1,147 @@
+"""Contenders take turns on each batch, so that a machine's slow spells fall on all alike."""
+
+import dataclasses
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from specops._checks import for_each_prompt
+from specops.comparison.speedup import CONFIDENCE, Speedup, paired_speedup
+from specops.comparison.texts import Difference, first_difference
+from specops.decoding import Decoder
+from specops.runtime.request import Request
+from specops.runtime.result import Generation
+from specops.runtime.sampling import SamplingParams
+from specops.runtime.stats import Stats
+
+PLAIN = "plain decoding"
+WARM_UP_TOKENS = 24  # of the prompt, and of the answer
+# A turn is one pass. But a GPU runs behind the host, so there the wait at a turn's end must be small beside the turn.
+GPU_TURN_SECONDS = 0.1
+
+
+class Contender(Protocol):
+    """A `Decoder` is one. For another engine, see `Stopwatch`."""
+
+    def run(self, requests: list[Request], /) -> Iterable[object]:
+        """Fills in each request's `result`. Wherever it yields, another may take a turn, and it must then be idle."""
+
+
+class Round(NamedTuple):
+    """By contender, each has an entry for each request."""
+
+    results: dict[str, list[Generation]]
+    differences: dict[str, list[Difference | None]]  # from plain decoding's text
+
+
+class Comparison:
+    """Times contenders beside plain decoding of `model`, a round at a time, and checks their texts.
+
+    Args:
+        warm_up: before the first round, each contender answers a made-up prompt, which is not counted.
+        options: those of `plain`, the `Decoder` without drafts.
+    """
+
+    def __init__(
+        self, model: Any, contenders: Mapping[str, Contender], *, warm_up: bool = True, **options: Any
+    ) -> None:
+        if not contenders or PLAIN in contenders:
+            raise ValueError(f"a comparison needs one or more contenders, and adds {PLAIN!r} itself")
+        for name, contender in contenders.items():
+            if not hasattr(contender, "run"):
+                raise TypeError(f"{name} must be a Decoder, or have a method `run`; got {type(contender).__name__}")
+        self.plain, self.others = Decoder(model, None, **options), [*contenders]
+        self.contenders: dict[str, Contender] = {PLAIN: self.plain, **contenders}
+        self.rounds: list[dict[str, dict[str | None, Stats]]] = []  # by contender and category
+        self.texts = {name: Counter[str]() for name in self.others}  # how many were the "same", or differ in each way
+        self._is_warm, self._seen = not warm_up, set[Hashable]()
+
+    def add_round(self, requests: Sequence[Request], categories: str | Sequence[str | None] | None = None) -> Round:
+        """Each contender decodes copies of `requests`, which `Decoder.admit` gave, as one batch."""
+        labels = for_each_prompt("categories", "name", categories, len(requests))
+        if not requests or any(each.result.tokens or each.conversation for each in requests):
+            raise ValueError("a round needs one or more requests that have not run, and that continue no conversation")
+        if not self._seen.isdisjoint(map(prompt_key, requests)):
+            raise ValueError("a prompt of this round was in an earlier one, which would help a drafter that learns")
+        self._seen.update(map(prompt_key, requests))
+        if not self._is_warm:
+            self._take_turns([*map(_made_up, requests)])
+            self._is_warm = True
+        results = self._take_turns(requests)
+        differences = {
+            name: [first_difference(self.plain, *each) for each in zip(requests, results[PLAIN], own, strict=True)]
+            for name, own in results.items()
+            if name != PLAIN
+        }
+        stats = {name: defaultdict[str | None, Stats](Stats) for name in results}
+        for name, own in results.items():
+            for label, result in zip(labels, own, strict=True):
+                stats[name][label] += result.stats
+        self.rounds.append({name: dict(own) for name, own in stats.items()})
+        for name, found in differences.items():
+            self.texts[name].update(each.kind if each else "same" for each in found)
+        return Round(results, differences)
+
+    @property
+    def categories(self) -> list[str]:
+        return [*dict.fromkeys(label for each in self.rounds for label in each[PLAIN] if label is not None)]
+
+    def stats(self, name: str, category: str | None = None) -> Stats:
+        return sum(self.stats_by_round(name, category), Stats())
+
+    def stats_by_round(self, name: str, category: str | None = None) -> list[Stats]:
+        """Given a category, only of the rounds that have it."""
+        if category is None:
+            return [sum(each[name].values(), Stats()) for each in self.rounds]
+        return [each[name][category] for each in self.rounds if category in each[name]]
+
+    def speedup(self, name: str, category: str | None = None, *, prefill: bool = True) -> Speedup:
+        """Its tokens a second over plain decoding's: in whole answers, or without the `prefill` and its token.
+
+        The more contenders, the wider each interval (Bonferroni), so that luck does not make a winner of one of them.
+        """
+
+        def amounts(stats: Stats) -> tuple[int, float]:
+            if prefill:
+                return stats.prefill_tokens + stats.tokens, stats.prefill_seconds + stats.seconds
+            return stats.tokens, stats.seconds
+
+        ours, plain = ([*map(amounts, self.stats_by_round(each, category))] for each in (name, PLAIN))
+        return paired_speedup(ours, plain, 1 - (1 - CONFIDENCE) / len(self.others))
+
+    def _take_turns(self, requests: Sequence[Request]) -> dict[str, list[Generation]]:
+        """The one with the fewest tokens goes next. Among equals, the order moves on by one in each round."""
+        names, device = [*self.contenders], self.plain.model.device
+        first = len(self.rounds) % len(names)
+        copies = {name: [_copy(each, index) for index, each in enumerate(requests)] for name in names}
+        running = {name: iter(self.contenders[name].run([*copies[name]])) for name in names[first:] + names[:first]}
+        while running:
+            name = min(running, key=lambda name: sum(len(each.result.tokens) for each in copies[name]))
+            began = time.perf_counter()
+            for _ in running[name]:
+                if device.type != "cuda" or time.perf_counter() - began > GPU_TURN_SECONDS:
+                    break
+            else:
+                del running[name]
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        return {name: [each.result for each in own] for name, own in copies.items()}
+
+
+def prompt_key(request: Request) -> Hashable:
+    """Equal for requests that have the same prompt and images."""
+    return tuple(request.tokens), request.images and float(request.images.features.double().sum())
+
+
+def _copy(request: Request, index: int) -> Request:
+    return dataclasses.replace(request, index=index, tokens=request.tokens.copy())
+
+
+def _made_up(request: Request) -> Request:
+    """Its prompt's end, backwards, with its filters. It is in a group of its own, so what it teaches is forgotten."""
+    tokens, given = request.tokens[: -WARM_UP_TOKENS - 1 : -1], request.sampling
+    sampling = SamplingParams(given.temperature, given.top_k, given.top_p, given.min_p, given.repetition_penalty)
+    return Request(0, tokens, len(tokens), min(request.room, WARM_UP_TOKENS), sampling, 0, None, request.vocabulary)

@@ -1,0 +1,40 @@
+"""Gives another engine's answers the results and counters that ours have."""
+
+import time
+from collections.abc import Sequence
+
+from specops.runtime.request import Request
+from specops.runtime.result import Cost, Step
+
+
+class Stopwatch:
+    """It starts when it is made. Its steps have no draft tokens and 0 rows, as it cannot see those."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests = requests
+        self.restart()
+
+    def restart(self) -> None:
+        """The time since the last pass is not counted: call it after a `yield`."""
+        self._began = time.perf_counter()
+
+    def add(self, runs: Sequence[Sequence[int]]) -> None:
+        """Takes a pass's tokens for each request, the prefill's first. What follows a request's end is dropped."""
+        seconds = time.perf_counter() - self._began
+        running = [(request, run) for request, run in zip(self.requests, runs, strict=True) if request.room and run]
+        for request, run in running:
+            result, root, stops = request.result, request.tokens[-1], request.sampling.stop_tokens or ()
+            end = next((count for count, token in enumerate(run, 1) if token in stops), len(run))
+            emitted = [*run[: min(end, request.room)]]
+            if result.tokens:
+                result.steps += 1
+                result.history.append(Step([root], [-1], [0], emitted, Cost(len(running), 0, 0.0, seconds, 0.0)))
+            else:
+                result.prefill_seconds, result.prefill_requests = seconds, len(running)
+            result.drawn = bool(request.sampling.temperature)
+            request.extend(emitted)
+            if emitted[-1] in stops:
+                request.finish("stop", emitted[-1])
+            elif not request.room:
+                request.finish("length")
+        self.restart()
