@@ -5,13 +5,17 @@ import textwrap
 
 import torch
 
-from bench.ways import NEAR_TIE, by_specops, by_transformers, gap_at_first_difference
+import specops
+from bench.methods.race import check_texts
+from bench.transformers_rival import UNFILTERED, Transformers
 from specops import _library
-from specops.cli.display import Printer, Speed, Timer
+from specops.cli.display import Printer
 from specops.cli.main import report_errors
+from specops.comparison import PLAIN, Comparison
 from specops.runtime.loading import encode, load_model, load_tokenizer
 
 NEW_TOKENS = 96
+TRANSFORMERS, TREES = "transformers, float32", "specops, trees"
 PROMPTS = {
     "open question": "Why do leaves change colour in autumn?",
     "arithmetic": "A bakery sells 14 loaves an hour for 6 hours, at 3 dollars a loaf. Flour costs it 45 dollars a day. "
@@ -27,38 +31,43 @@ PROMPTS = {
 }
 
 
+class Shown:
+    """A contender that prints its text as it comes, and so does not give way to the others."""
+
+    def __init__(self, name, contender, tokenizer):
+        self.name, self.contender, self.tokenizer = name, contender, tokenizer
+
+    def run(self, requests):
+        print(f"\n--- {self.name}")
+        printer, result = Printer(self.tokenizer), requests[0].result
+        if isinstance(self.contender, Transformers):
+            self.contender.run(requests, lambda: printer(result.tokens))
+        else:
+            for _ in self.contender.run(requests):
+                printer(result.tokens)
+        printer.end()
+        print(f"[{result.stats}]")
+
+
 def demo(name):
     model, tokenizer, original = load_model(name), load_tokenizer(name), load_model(name, dtype=torch.float32)
-    ways = {
-        "transformers, float32": by_transformers(original),
-        "specops, plain": by_specops(model, None),
-        "specops, trees": by_specops(model, "auto"),
-    }
+    others = {TRANSFORMERS: Transformers(original), TREES: specops.Decoder(model, share=True)}
+    comparison = Comparison(model, others, warm_up=False, share=True)
+    titles = {TRANSFORMERS: TRANSFORMERS, PLAIN: "specops, plain", TREES: TREES}
+    comparison.contenders = {key: Shown(title, comparison.contenders[key], tokenizer) for key, title in titles.items()}
     print(f"{name}, greedy, on {torch.get_num_threads()} threads with {_library.active_isa()}")
-    totals, differences = dict.fromkeys(ways, Speed()), []
     for kind, text in PROMPTS.items():
         print(f"\n=== {kind}: {textwrap.shorten(text, 90, placeholder=' ...')}")
-        prompt, expected = encode(tokenizer, text), None
-        for way, decode in ways.items():
-            print(f"\n--- {way}")
-            printer = Printer(tokenizer)
-            timer = decode([prompt], NEW_TOKENS, Timer(printer))
-            printer.end()
-            print(f"[{timer.speed}]")
-            totals[way] += timer.speed
-            expected = expected or timer.tokens
-            if (gap := gap_at_first_difference(original, prompt, expected, timer.tokens)) is not None:
-                differences.append(gap)
+        comparison.add_round(comparison.plain.admit([encode(tokenizer, text)], NEW_TOKENS, **UNFILTERED))
 
     print("\n=== All prompts, after the prefill")
-    for way, speed in totals.items():
-        print(f"{way:24}{speed}")
-    if all(speed.steps for speed in totals.values()):
-        base, plain, trees = (speed.rate for speed in totals.values())
-        print(f"Kernels gain {plain / base:.1f}x and speculation {trees / plain:.1f}x: {trees / base:.1f}x in all.")
-    if not all(gap < NEAR_TIE for gap in differences):
-        raise ValueError(f"the texts differ, at logit gaps of {differences}")
-    print(f"The texts part only at ties, within {NEAR_TIE}." if differences else "All three gave the same tokens.")
+    for key, title in titles.items():
+        print(f"{title:24}{comparison.stats(key)}")
+    base, plain, trees = (comparison.stats(key).tokens_per_second for key in titles)
+    print(f"Kernels gain {plain / base:.1f}x and speculation {trees / plain:.1f}x: {trees / base:.1f}x in all.")
+    check_texts(comparison, others)
+    has_ties = any(counts["near-tie"] for counts in comparison.texts.values())
+    print("The texts part only at near-ties." if has_ties else "All three gave the same tokens.")
 
 
 if __name__ == "__main__":

@@ -2,17 +2,15 @@
 
 import argparse
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import torch
 
 import specops
 from bench import dream_images, results
-from bench.methods.race import PLAIN, take_turns
 from bench.tables import table
-from specops.cli.display import Speed
 from specops.cli.main import main, report_errors
+from specops.comparison import PLAIN, Comparison
 from specops.dream import DreamDrafter
 from specops.runtime.loading import load_model, load_processor
 
@@ -62,42 +60,31 @@ def held_out(processor, images):
         yield processor(text=[text], images=[[image]], do_image_splitting=False, return_tensors="pt")
 
 
-def passes(stream, tokens):
-    for _, run in stream:
-        tokens += run
-        yield run
-
-
-def race(decoders, judge, inputs, count, speeds):
-    """The names of the ways whose text is not transformers'."""
-    features, texts = decoders[PLAIN].embed_images(inputs), defaultdict(list)
-    streams = {name: each.stream(inputs["input_ids"], count, images=[features]) for name, each in decoders.items()}
-    take_turns({name: passes(stream, texts[name]) for name, stream in streams.items()}, speeds)
-    output = judge.generate(**inputs.to(judge.device), max_new_tokens=count, do_sample=False)
-    return [name for name, tokens in texts.items() if tokens != output[0, inputs["input_ids"].shape[1] :].tolist()]
-
-
 def measure(args):
     model, judge = load_model(args.model, args.device), load_model(args.model, args.device, torch.float32)
     sets = {"drawn": dream_images.drawn("held out", args.drawn), "photographs": dream_images.held_out_photos()}
-    drafters = {PLAIN: None, '`"auto"`': "auto"} | {name: DreamDrafter(model, folder_of(args, name)) for name in RUNS}
+    drafters = {'`"auto"`': "auto"} | {name: DreamDrafter(model, folder_of(args, name)) for name in RUNS}
     drafters["trained, and learning"] = DreamDrafter(model, folder_of(args, TRAINED), learning_rate=1e-4)
     drafters["trained, 8 nodes on 4 levels"] = DreamDrafter(model, folder_of(args, TRAINED), nodes=8, depth=4)
     decoders = {name: specops.Decoder(model, drafter, share=True) for name, drafter in drafters.items()}
-    speeds, differing = {kind: dict.fromkeys(decoders, Speed()) for kind in sets}, []
+    comparison, differing = Comparison(model, decoders, warm_up=False, share=True), []
     for kind, images in sets.items():
         for number, inputs in enumerate(held_out(load_processor(args.model), images), 1):
             print(f"{kind}: image {number} of {len(images)}", file=sys.stderr)
-            wrong = race(decoders, judge, inputs, args.new_tokens, speeds[kind])
-            differing += [f"{name} ({kind} {number})" for name in wrong]
+            requests = comparison.plain.admit(inputs["input_ids"], args.new_tokens, images=[inputs])
+            answers = comparison.add_round(requests, kind).results
+            output = judge.generate(**inputs.to(judge.device), max_new_tokens=args.new_tokens, do_sample=False)
+            expected = output[0, inputs["input_ids"].shape[1] :].tolist()
+            differing += [f"{name} ({kind} {number})" for name, (own,) in answers.items() if own.tokens != expected]
 
     columns, rows = ["Drafter", "Tokens a step", *sets, "Tokens a second", "Over plain"], []
-    totals = {name: sum((own[name] for own in speeds.values()), Speed()) for name in decoders}
-    for name, total in totals.items():
-        per_step = (f"{each.tokens / each.steps:.2f}" for each in (total, *(own[name] for own in speeds.values())))
-        rows.append([name, *per_step, f"{total.rate:.1f}", f"{total.rate / totals[PLAIN].rate:.2f}x"])
+    for name in comparison.contenders:
+        per_step = (f"{comparison.stats(name, kind).tokens_per_step:.2f}" for kind in (None, *sets))
+        rate, gain = comparison.stats(name).tokens_per_second, comparison.speedup(name, prefill=False).ratio
+        rows.append([name, *per_step, f"{rate:.1f}", f"{gain:.2f}x"])
     print(table(results.hardware(model.device), columns, rows), end="")
-    print(f"{totals[PLAIN].tokens} tokens each. Not transformers' float32 text: {', '.join(differing) or 'none'}")
+    tokens = comparison.stats(PLAIN).tokens
+    print(f"{tokens} tokens each. Not transformers' float32 text: {', '.join(differing) or 'none'}")
     if differing and args.device == "cpu":  # a GPU's 16 bits tip near-ties
         raise ValueError("a text differs")
 

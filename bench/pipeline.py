@@ -10,7 +10,6 @@ import torch
 import specops
 from bench.pipeline_delays import SETTINGS, Turns
 from bench.tables import table
-from specops.cli.display import Speed, Timer
 from specops.pipeline import Pipeline, Profile
 from specops.pipeline._front import Front
 from specops.pipeline._setup import make_setups
@@ -79,12 +78,16 @@ def models(tokens):
     prompt, cores = encode(load_tokenizer(MODELS[-1]), PROMPT), torch.get_num_threads()
 
     def timed(decoder):
-        timers = [Timer().follow(decoder.stream([prompt], tokens, **options)) for options in WAYS.values()]
-        return [timer.tokens for timer in timers], sum((timer.speed for timer in timers), Speed())
+        results = [decoder.generate([prompt], tokens, **options)[0] for options in WAYS.values()]
+        return [result.tokens for result in results], sum(result.stats for result in results)
 
     def row(name, threads, result, predicted=None):
-        texts, speed = result
-        figures = [f"{speed.tokens / speed.steps:.2f}", f"{speed.rate:.1f}", f"{predicted:.1f}" if predicted else ""]
+        texts, stats = result
+        figures = (
+            f"{stats.tokens_per_step:.2f}",
+            f"{stats.tokens_per_second:.1f}",
+            f"{predicted:.1f}" if predicted else "",
+        )
         return [name, threads, "yes" if texts == plain[0] else "NO", *figures]
 
     target = load_model(MODELS[-1])

@@ -1,25 +1,21 @@
 """`python -m bench.vocab_sweep QUESTIONS.jsonl`: what a reduced head costs and saves, by its size, on Spec-Bench."""
 
-import argparse
 import json
 import statistics
-import sys
 import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 import specops
-from bench.spec_bench import first_prompts
-from bench.ways import by_specops
-from specops.cli.display import Speed, Timer
+from bench.methods import race
 from specops.cli.main import main, report_errors
+from specops.comparison import PLAIN
 from specops.drafters import head
 from specops.runtime.loading import encode, load_model, load_tokenizer
-
-PLAIN = "no drafter"
 
 
 class HeadClock:
@@ -34,6 +30,15 @@ class HeadClock:
         results = specops.lm_head_topk(*args, **kwargs)
         self.seconds[self.way].append(time.perf_counter() - began)
         return results
+
+    def contender(self, way, decoder):
+        def run(requests):
+            self.way = way
+            for _ in decoder.run(requests):
+                yield
+                self.way = way
+
+        return SimpleNamespace(run=run)
 
 
 def rank(name, tokenizer, texts, questions=()):
@@ -50,10 +55,10 @@ def rank(name, tokenizer, texts, questions=()):
 
 def make_drafters(args, model, tokenizer, others):
     """The ranking, and the drafters: by the size of their subset, then some by name."""
-    small, short = load_model(args.drafter), sorted(others, key=len)[: 2 * args.answers : 2]
+    small, short = load_model(args.assistant, args.device), sorted(others, key=len)[: 2 * args.answers : 2]
     order = rank(args.model, tokenizer, others, short)
     sizes = [len(order) // part for part in (48, 12, 4, 2, 1)]
-    drafters = {PLAIN: None} | {size: specops.ModelDrafter(small, vocab=order[:size]) for size in sizes}
+    drafters = {size: specops.ModelDrafter(small, vocab=order[:size]) for size in sizes}
 
     prompts = [encode(tokenizer, text) for text in short[::16]]
     measured = specops.measure_drafter(model, drafters[sizes[2]], prompts, 48, max_nodes=32)
@@ -63,7 +68,7 @@ def make_drafters(args, model, tokenizer, others):
         small, vocab=order[: sizes[2]], tree=plan.parents
     )
 
-    foreign, own = load_model(args.foreign), load_tokenizer(args.foreign)
+    foreign, own = load_model(args.foreign, args.device), load_tokenizer(args.foreign)
     quarter = rank(args.foreign, own, others)[: len(own) // 4]
     for name, options in {"text": dict(match="text"), "tokens": {}, "tokens, a quarter": dict(vocab=quarter)}.items():
         drafters[f"foreign, by {name}"] = specops.ModelDrafter(foreign, depth=2, tokenizers=(tokenizer, own), **options)
@@ -92,26 +97,17 @@ def plot(rows, path):
 
 
 def run(args):
-    tested = first_prompts(args.questions, args.prompts_per_task)
-    others = [text for task, text in first_prompts(args.questions, None) if (task, text) not in tested]
-    model, tokenizer = load_model(args.model), load_tokenizer(args.model)
-    prompts = [encode(tokenizer, text) for _, text in tested]
-    order, drafters = make_drafters(args, model, tokenizer, others)
-    ways = {way: by_specops(model, drafter) for way, drafter in drafters.items()}
-    clock, speeds, outputs = HeadClock(), defaultdict(Speed), defaultdict(list)
-    for number, prompt in enumerate(prompts, 1):  # the ways take turns, so that a busy moment slows them all
-        print(f"prompt {number} of {len(prompts)}", file=sys.stderr)
-        for clock.way, decode in ways.items():
-            timer = decode([prompt], args.new_tokens, Timer())
-            speeds[clock.way] += timer.speed
-            outputs[clock.way].append(timer.tokens)
-    if wrong := [way for way in ways if outputs[way] != outputs[PLAIN]]:
-        raise ValueError(f"the text changed with {wrong}")
+    tested = race.first_prompts(args.questions, args.prompts_per_task)
+    others = [text for task, text in race.first_prompts(args.questions, None) if (task, text) not in tested]
+    model, prompts = load_model(args.model, args.device), race.prompts_of(args)
+    (order, drafters), clock = make_drafters(args, model, load_tokenizer(args.model), others), HeadClock()
+    ways = {way: clock.contender(way, specops.Decoder(model, each, share=True)) for way, each in drafters.items()}
+    comparison, outputs = race.compare(model, ways, prompts, args.new_tokens)
 
     def covered(size, extras):
         hits = [
             torch.isin(torch.tensor(run), torch.cat([order[:size], order.new_tensor(extra)]))
-            for run, extra in zip(outputs[PLAIN], extras, strict=True)
+            for run, extra in zip(outputs, extras, strict=True)
         ]
         return 100 * torch.cat(hits).float().mean().item()
 
@@ -119,22 +115,18 @@ def run(args):
         "| drafter | covered, % | with the prompt's | tokens a step | head, ms | tokens a second |\n" + "|---" * 6 + "|"
     )
     rows = {}
-    for way, speed in speeds.items():
+    for way in comparison.contenders:
         coverage = [covered(way, extras) if isinstance(way, int) else None for extras in ([[]] * len(prompts), prompts)]
         head_ms = 1e3 * statistics.median(clock.seconds[way]) if clock.seconds[way] else None
-        rows[way] = *coverage, speed.tokens / speed.steps, head_ms, speed.rate
+        stats = comparison.stats(way)
+        rows[way] = *coverage, stats.tokens_per_step, head_ms, stats.tokens_per_second
         print(f"| {way} | " + " | ".join("" if value is None else f"{value:.2f}" for value in rows[way]) + " |")
     plot(rows, args.plot)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = race.parser(__doc__, prompts_per_task=2)
     parser.add_argument("--foreign", default="distilbert/distilgpt2", help="a drafter with another tokenizer")
-    parser.add_argument("--prompts-per-task", type=int, default=2)
-    parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--answers", type=int, default=80, help="how many of the target's go into the ranking")
     parser.add_argument("--plot", type=Path, default=Path("docs/vocab_sweep.png"))
     raise SystemExit(report_errors(lambda: run(parser.parse_args())))

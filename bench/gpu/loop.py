@@ -7,7 +7,7 @@ import torch
 
 import specops
 from bench.gpu.trial import Trial
-from specops.cli.display import Timer
+from bench.transformers_rival import Transformers
 
 LLAMA_8B = dict(
     vocab_size=128_256, hidden_size=4096, intermediate_size=14_336, num_hidden_layers=32, num_attention_heads=32,
@@ -72,13 +72,13 @@ def decode(model, drafter, **options):
     decoder, prompt = specops.Decoder(model, drafter, **options), prompt_for(model)
     for run in range(MOST_RUNS):
         captures = decoder.graphs.captures
-        timer = Timer().follow(decoder.stream([prompt], NEW_TOKENS[model.device.type]))
+        (result,) = decoder.generate([prompt], NEW_TOKENS[model.device.type])
         if isinstance(drafter, FixedTree):
-            drafter.text = prompt + timer.tokens
+            drafter.text = prompt + result.tokens
         if run and decoder.graphs.captures == captures:
             break
-    check_text(model, timer.tokens)
-    return timer.speed, decoder.graphs
+    check_text(model, result.tokens)
+    return result.stats, decoder.graphs
 
 
 def time_ours(device, name, layers=None):
@@ -96,11 +96,11 @@ def time_ours(device, name, layers=None):
 @functools.cache
 def time_transformers(device, is_compiled, layers=None):
     """With a static cache, it compiles the step and replays it as a graph."""
-    from bench.ways import by_transformers
-
     model = random_model(device, layers)
-    run = by_transformers(model, **({"cache_implementation": "static"} if is_compiled else {}))
-    speed = [run([prompt_for(model)], NEW_TOKENS[device.type], Timer()).speed for _ in range(3)][-1]
+    rival = Transformers(model, **({"cache_implementation": "static"} if is_compiled else {}))
+    for _ in range(3):
+        rival.run([request := specops.Request(0, prompt_for(model), PROMPT[device.type], NEW_TOKENS[device.type])])
+    speed = request.result.stats
     return {"graph" if is_compiled else "eager": speed.seconds / speed.steps}
 
 

@@ -1,7 +1,7 @@
 """`python -m bench.methods.controllers QUESTIONS.jsonl`: each controller beside the best fixed setting."""
 
 import argparse
-from collections import Counter, defaultdict
+from collections import Counter
 
 import torch
 
@@ -47,34 +47,27 @@ def short_prompts(args, times=1):
 
 def counted_race(model, fixed, others, prompts, new_tokens, batch=1):
     """`fixed` and `others` are a drafter and a controller by name."""
-    counts = defaultdict(Counter)
+    passes = Counter()
 
     def decoder(name, drafter, controller=None):
-        passes = []
         if isinstance(drafter, specops.ModelDrafter):
-            make = drafter._make_reader
+            make, start = drafter._make_reader, drafter.start
 
-            def counting_reader(lengths):
-                session = (reader := make(lengths)).session
-                session.forward = lambda *a, run=session.forward, **k: passes.append(None) or run(*a, **k)
+            def counting_reader():
+                session = (reader := make()).session
+                session.forward = lambda *a, run=session.forward, **k: passes.update([name]) or run(*a, **k)
                 return reader
 
-            drafter._make_reader = counting_reader
-        made = specops.Decoder(model, drafter, controller=None if drafter == "auto" else controller or [], share=True)
-        propose = made._drafter.propose
+            def uncounted_start(requests):
+                before = passes[name]
+                start(requests)
+                passes[name] = before
 
-        def counted(requests):
-            before, drafts = len(passes), propose(requests)
-            counts["Guesses"][name] += sum(len(draft.tokens) for draft in drafts)
-            if passes:
-                counts["Draft passes"][name] += len(passes) - before
-            return drafts
-
-        made._drafter.propose = counted
-        return made
+            drafter._make_reader, drafter.start = counting_reader, uncounted_start
+        return specops.Decoder(model, drafter, controller=None if drafter == "auto" else controller or [], share=True)
 
     decoders = [{name: decoder(name, *way) for name, way in ways.items()} for ways in (fixed, others)]
-    return race.race(model, *decoders, prompts, new_tokens, batch, counts)
+    return race.race(model, *decoders, prompts, new_tokens, batch, passes)
 
 
 def fit_classifier(model, small, prompts, new_tokens):

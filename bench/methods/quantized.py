@@ -10,7 +10,7 @@ import torch
 from bench import results, timing
 from bench.case import LLAMA_8B
 from bench.cases.quantized import SMOLLM, QuantizedAttention, bind_16_bits
-from bench.spec_bench import first_prompts
+from bench.methods.race import first_prompts
 from examples.quantspec import quantspec, two_plane_cache
 from specops.quantized import GROUP
 from specops.runtime.loading import encode, load_model, load_tokenizer

@@ -1,33 +1,34 @@
-"""Decoders take turns on the same prompts, and each is set beside plain decoding and the best fixed setting."""
+"""A comparison on Spec-Bench's prompts, in which each method is also set beside the best fixed setting."""
 
 import argparse
-import copy
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 
-import torch
-
-import specops
-from bench import results
-from bench.spec_bench import first_prompts
-from bench.ways import NEAR_TIE, gap_at_first_difference, passes
-from specops.cli.display import Speed
+from bench import results, tables
+from specops.cli.prompts import read_prompts
+from specops.comparison import PLAIN, Comparison
 from specops.runtime.loading import encode, load_tokenizer
 
-PLAIN = "plain decoding"
+LARGE_TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")  # the rest are MT-Bench's categories
 
 
-def parser(description, new_tokens=64):
+def parser(description, new_tokens=64, prompts_per_task=1):
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    flags.add_argument("--assistant", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags.add_argument("--assistant", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the draft model")
     flags.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    flags.add_argument("--prompts-per-task", type=int, default=1)
+    flags.add_argument("--prompts-per-task", type=int, default=prompts_per_task)
     flags.add_argument("--new-tokens", type=int, default=new_tokens)
     return flags
+
+
+def first_prompts(path, count):
+    tasks = defaultdict(list)
+    for prompt in read_prompts(path):
+        tasks[prompt.category if prompt.category in LARGE_TASKS else "conversation"].append(prompt.text)
+    return [(task, text) for task, texts in tasks.items() for text in texts[:count]]
 
 
 def prompts_of(args):
@@ -35,50 +36,32 @@ def prompts_of(args):
     return [encode(tokenizer, text) for _, text in first_prompts(args.questions, args.prompts_per_task)]
 
 
-def race(model, fixed, others, prompts, new_tokens, batch=1, counts=None):
-    """A Markdown table. `fixed` and `others` are decoders by name. Each must give plain decoding's text.
-
-    `counts` adds columns: for each title, a `Counter` by name that the decoders fill.
-    """
-    decoders = {PLAIN: specops.Decoder(model, None), **fixed, **others}
-    texts, speeds = defaultdict(dict), dict.fromkeys(decoders, Speed())
+def compare(model, contenders, prompts, new_tokens, batch=1):
+    """The comparison, and plain decoding's tokens. Methods that learn are measured while they learn."""
+    comparison, texts = Comparison(model, contenders, warm_up=False, share=True), []
     for first in range(0, len(prompts), batch):
         print(f"prompt {first + 1} of {len(prompts)}", file=sys.stderr)
-        own = prompts[first : first + batch]
-        take_turns(
-            {name: passes(model, decoders[name], own, new_tokens, texts=texts[name]) for name in decoders}, speeds
-        )
-    for name, own in texts.items():
-        for prompt, tokens in own.items():
-            _check(model, name, list(prompt), texts[PLAIN][prompt], tokens)
-    best = max(fixed or [PLAIN], key=lambda name: speeds[name].rate)
-    rows = [["Way", "Tokens a step", "Tokens a second", "Over plain", "Over the best fixed"], ["---"] * 5]
-    for name, speed in speeds.items():
-        gains = (f"{speed.rate / speeds[other].rate:.2f}x" for other in (PLAIN, best))
-        rows.append(
-            [f"**{name}**" if name == best else name, f"{speed.tokens / speed.steps:.2f}", f"{speed.rate:.1f}", *gains]
-        )
-    for title, totals in (counts or {}).items():
-        cells = [f"{title} a step", "---", *(f"{totals[name] / speed.steps:.1f}" for name, speed in speeds.items())]
-        for row, cell in zip(rows, cells, strict=True):
-            row.insert(-3, cell)
-    return f"{results.hardware(model.device)}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        latest = comparison.add_round(comparison.plain.admit(prompts[first : first + batch], new_tokens))
+        texts += [result.tokens for result in latest.results[PLAIN]]
+    check_texts(comparison, contenders)
+    return comparison, texts
 
 
-def take_turns(runners, speeds):
-    """The runner with the fewest tokens takes the next step, so that a machine's slow spells fall on all alike."""
-    tokens = {name: len(next(runner)) for name, runner in runners.items()}  # the prefills, which are not timed
-    while tokens:
-        name, began = min(tokens, key=tokens.get), time.perf_counter()
-        if run := next(runners[name], None):
-            speeds[name] += Speed(len(run), 1, time.perf_counter() - began)
-            tokens[name] += len(run)
-        else:
-            del tokens[name]
+def check_texts(comparison, names):
+    if wrong := [name for name in names if comparison.texts[name]["different"]]:
+        raise ValueError(f"the text is not that of plain decoding with: {', '.join(map(str, wrong))}")
 
 
-def _check(model, name, prompt, expected, tokens):
-    if tokens == expected or (model.device.type == "cuda" and model.dtype != torch.float32):  # 16 bits tip near-ties
-        return
-    if not gap_at_first_difference(copy.deepcopy(model).float(), prompt, expected, tokens) < NEAR_TIE:
-        raise ValueError(f"{name} does not give plain decoding's text")
+def race(model, fixed, others, prompts, new_tokens, batch=1, draft_passes=None):
+    """A Markdown table. `fixed` and `others` are decoders by name, and they fill the `Counter` `draft_passes`."""
+    comparison, _ = compare(model, fixed | others, prompts, new_tokens, batch)
+    stats = {name: comparison.stats(name) for name in comparison.contenders}
+    best, rows = max(fixed, key=lambda name: stats[name].tokens_per_second), []
+    for name, own in stats.items():
+        counts = [own.tokens, own.draft_tokens, *([draft_passes[name]] if draft_passes else [])]
+        gains = (f"{own.tokens_per_second / stats[other].tokens_per_second:.2f}x" for other in (PLAIN, best))
+        figures = *(f"{count / own.passes:.2f}" for count in counts), f"{own.tokens_per_second:.1f}", *gains
+        rows.append([f"**{name}**" if name == best else name, *figures])
+    counted = ["Tokens a step", "Guesses a step", *(["Draft passes a step"] if draft_passes else [])]
+    columns = ["Way", *counted, "Tokens a second", "Over plain", "Over the best fixed"]
+    return tables.table(results.hardware(model.device), columns, rows)

@@ -134,7 +134,6 @@ def run(args):
 
 
 if __name__ == "__main__":
-    parser = race.parser(__doc__)
+    parser = race.parser(__doc__, prompts_per_task=2)
     parser.add_argument("--plot", type=Path, default=Path("docs/methods/relaxed.png"))
-    parser.set_defaults(prompts_per_task=2)
     raise SystemExit(report_errors(lambda: run(parser.parse_args())))

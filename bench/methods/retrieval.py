@@ -7,7 +7,6 @@ from pathlib import Path
 import specops
 from bench.methods import race
 from bench.methods.entrants import assisted, decoders, early, short
-from bench.spec_bench import first_prompts
 from examples.bass import bass
 from specops import drafters
 from specops.cli.corpus import _texts_in
@@ -19,7 +18,7 @@ BATCH = 4
 
 def other_questions(args, tokenizer):
     """The turns and reference answers of all the questions that are not asked."""
-    asked = {text for _, text in first_prompts(args.questions, args.prompts_per_task)}
+    asked = {text for _, text in race.first_prompts(args.questions, args.prompts_per_task)}
     records = map(json.loads, filter(str.strip, args.questions.read_text("utf-8-sig").split("\n")))
     others = [record for record in records if record["turns"][0] not in asked]
     texts = list(_texts_in(others, ("turns", "reference"), False))

@@ -5,7 +5,6 @@ import time
 import specops
 from bench.methods import race
 from bench.methods.entrants import assisted, chain, decoders, early, shared_start, short
-from bench.spec_bench import first_prompts
 from specops import drafters
 from specops.cli.main import report_errors
 from specops.runtime.loading import encode, load_model, load_tokenizer
@@ -47,7 +46,7 @@ def layers(args, model):
 def long_prompts(args):
     """The same news articles, and another request about them in each."""
     tokenizer = load_tokenizer(args.model)
-    articles = [text for task, text in first_prompts(args.questions, 80) if task == "summarization"]
+    articles = [text for task, text in race.first_prompts(args.questions, 80) if task == "summarization"]
     text = "\n\n".join(f"Article: {article.removeprefix('Summarize: ')}" for article in articles)
     text = tokenizer.decode(tokenizer.encode(text[: 8 * args.context], verbose=False)[: args.context])
     return [encode(tokenizer, f"{text}\n\n{request}") for request in REQUESTS]

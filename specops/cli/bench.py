@@ -10,8 +10,9 @@ import random
 import shutil
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,22 @@ from specops.runtime.loading import check_model_name, load_model
 from specops.runtime.request import Request
 
 MOST_PROMPTS, MOST_BATCH = 1_000_000, 4096
-PROGRESS_SECONDS = 3
+PROGRESS_SECONDS, MOST_NOTES = 3, 5
 # What the files that it writes have near their start, so that it replaces no other.
 SIGNATURES = {".json": f'"format": "{FORMAT}"', ".png": f"Title\0{FORMAT}", ".svg": f"<title>{FORMAT}</title>"}
 
 Numbered = tuple[int, Prompt]  # with its index in the file, which gives it its seed
+Admitted = tuple[Prompt, list[Request]]
+
+
+@dataclass
+class Progress:
+    in_file: int
+    used: int = 0
+    skipped: int = 0
+    answers: int = 0
+    cut: int = 0  # of the answers, at their length limit
+    first: Round | None = None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,38 +62,23 @@ def run(args: argparse.Namespace) -> int:
     check_model_name(args.model, args.device)
     encoder = Encoder(args.model, raw=args.raw, system=args.system, images=args.image, no_split=args.no_split)
     comparison = _comparison(args, names, encoder.tokenizer)
-    admitted, rounds = _admitted(prompts, options, encoder, comparison.plain), list[Round]()
-    note(f"specops: warming up, and then measuring for about {args.seconds:g} s")
-    began = shown = time.perf_counter()
-    used, ends, status = 0, Counter[str | None](), 0
+    progress = Progress(in_file)
     try:
-        while batch := [*itertools.islice(admitted, args.batch_size)]:
-            if rounds and len(batch) < args.batch_size:  # it would not be the batch size that was asked about
-                break
-            latest, used = _add_round(comparison, batch), used + len(batch)
-            rounds = rounds or [latest]
-            ends.update(result.finish_reason for result in latest.results[PLAIN])
-            if (now := time.perf_counter()) - began >= args.seconds and len(comparison.rounds) >= LEAST_ROUNDS:
-                break
-            if now - shown >= PROGRESS_SECONDS:
-                gains = ", ".join(f"{label(name)} {comparison.speedup(name)}" for name in comparison.others)
-                note(f"[{now - began:.0f} s, {used} of {in_file:,} prompts] {gains}")
-                shown = now
+        _measure(comparison, _admitted(prompts, options, encoder, comparison.plain, progress), args, progress)
+        status = 0
     except KeyboardInterrupt:
-        if not rounds:
+        if not progress.first:
             raise
-        status = 130
-    if not rounds:
+        status = 130  # what was measured is still reported
+    if not progress.first:
         raise ValueError("none of the prompts can be decoded")
-
-    settings = _settings(args) | {"batch_size": min(args.batch_size, used), "prompts": used, "prompts_in_file": in_file}
-    _print(comparison, settings, ends, rounds[0] if args.show_answer else None)
-    if args.json:
-        with replacing(args.json) as file:
-            file.write(json.dumps(as_json(comparison, **settings), indent=1).encode() + b"\n")
-    if args.plot:
-        with replacing(args.plot) as file:
-            plot(comparison).savefig(file, format=args.plot.suffix[1:].lower(), metadata={"Title": FORMAT})
+    settings = _settings(args, progress)
+    try:
+        if args.show_answer:
+            _print_answers(comparison, progress.first)
+        print(f"{_heading(settings)}\n\n{tables(comparison)}\n\n{verdict(comparison)}")
+    finally:  # also if standard output was closed
+        _write_files(comparison, settings, args)
     return status or int(conclusion(comparison)[0] == "texts differ")
 
 
@@ -138,8 +135,8 @@ def _comparison(args: argparse.Namespace, names: list[str], tokenizer: Any) -> C
 
 
 def _admitted(
-    prompts: list[Numbered], options: Options, encoder: Encoder, decoder: specops.Decoder
-) -> Iterator[tuple[Prompt, list[Request]]]:
+    prompts: list[Numbered], options: Options, encoder: Encoder, decoder: specops.Decoder, progress: Progress
+) -> Iterator[Admitted]:
     """Each prompt once, with the requests of its samples."""
     seen = set[Hashable]()
     for index, prompt in prompts:
@@ -148,14 +145,37 @@ def _admitted(
             images = [encoder.features(encoded, decoder)]
             requests = own.admit(decoder, prompt, encoded.tokens, encoder.limit, images=images)
         except ValueError as error:
-            note(f"specops: skipped {error}")
+            progress.skipped += 1
+            if progress.skipped <= MOST_NOTES:
+                note(f"specops: skipped {error}")
             continue
         if (key := prompt_key(requests[0])) not in seen:
             seen.add(key)
             yield prompt, requests
 
 
-def _add_round(comparison: Comparison, batch: list[tuple[Prompt, list[Request]]]) -> Round:
+def _measure(
+    comparison: Comparison, admitted: Iterator[Admitted], args: argparse.Namespace, progress: Progress
+) -> None:
+    note(f"specops: warming up, and then measuring for about {args.seconds:g} s")
+    began = shown = time.perf_counter()
+    while batch := [*itertools.islice(admitted, args.batch_size)]:
+        if progress.first and len(batch) < args.batch_size:  # it is not the batch size that was asked about
+            return
+        latest = _add_round(comparison, batch)
+        progress.used += len(batch)
+        progress.answers += len(latest.results[PLAIN])
+        progress.cut += sum(result.finish_reason == "length" for result in latest.results[PLAIN])
+        progress.first = progress.first or latest
+        if (now := time.perf_counter()) - began >= args.seconds and len(comparison.rounds) >= LEAST_ROUNDS:
+            return
+        if now - shown >= PROGRESS_SECONDS:
+            gains = ", ".join(f"{label(name)} {comparison.speedup(name)}" for name in comparison.others)
+            note(f"[{now - began:.0f} s, {progress.used:,} of {progress.in_file:,} prompts] {gains}")
+            shown = now
+
+
+def _add_round(comparison: Comparison, batch: list[Admitted]) -> Round:
     prompts, requests = zip(*((prompt, request) for prompt, own in batch for request in own), strict=True)
     latest = comparison.add_round(requests, [prompt.category for prompt in prompts])
     for name, differences in latest.differences.items():
@@ -165,25 +185,39 @@ def _add_round(comparison: Comparison, batch: list[tuple[Prompt, list[Request]]]
     return latest
 
 
-def _settings(args: argparse.Namespace) -> dict[str, Any]:
-    cpu = f"{_library.active_isa()}, {torch.get_num_threads()} threads"
+def _settings(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
+    cpu = f"CPU with {_library.active_isa()}, threads: {torch.get_num_threads()}"
     flags = ("model", "device", "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
     return {name: getattr(args, name) for name in flags} | {
+        "batch_size": min(args.batch_size, progress.used),
+        "prompts_in_file": progress.in_file,
+        "prompts": progress.used,
+        "skipped": progress.skipped,
+        "answers": progress.answers,
+        "answers_cut": progress.cut,
         "hardware": torch.cuda.get_device_name() if args.device == "cuda" else cpu,
         "specops": specops.__version__,
         "torch": str(torch.__version__),
     }
 
 
-def _print(comparison: Comparison, settings: dict[str, Any], ends: Counter[str | None], shown: Round | None) -> None:
-    for name in comparison.others if shown else ():
-        assert shown
-        colour, width = sys.stdout.isatty() and not os.environ.get("NO_COLOR"), shutil.get_terminal_size().columns
-        answer = marked_answer(shown.results[name][0], comparison.plain.tokenizer, width, colour)
+def _heading(settings: dict[str, Any]) -> str:
+    text = "{model}; {hardware}; batch {batch_size}\n{prompts:,} of {prompts_in_file:,} prompts, {skipped:,} skipped. "
+    text += "{answers_cut:,} of {answers:,} answers were cut at their length limit."
+    return text.format_map(settings | {"model": label(settings["model"])})
+
+
+def _print_answers(comparison: Comparison, first: Round) -> None:
+    colour, width = sys.stdout.isatty() and not os.environ.get("NO_COLOR"), shutil.get_terminal_size().columns
+    for name in comparison.others:
+        answer = marked_answer(first.results[name][0], comparison.plain.tokenizer, width, colour)
         print(f"The first answer, with {label(name)}\n{answer}\n")
-    print(
-        f"{label(settings['model'])} on {settings['device']} ({settings['hardware']}), batch {settings['batch_size']}: "
-        f"{settings['prompts']:,} of {settings['prompts_in_file']:,} prompts. "
-        f"{ends['length']:,} of {ends.total():,} answers were cut at their length limit."
-    )
-    print(f"\n{tables(comparison)}\n\n{verdict(comparison)}")
+
+
+def _write_files(comparison: Comparison, settings: dict[str, Any], args: argparse.Namespace) -> None:
+    if args.json:
+        with replacing(args.json) as file:
+            file.write(json.dumps(as_json(comparison, **settings), indent=1).encode() + b"\n")
+    if args.plot:
+        with replacing(args.plot) as file:
+            plot(comparison).savefig(file, format=args.plot.suffix[1:].lower(), metadata={"Title": FORMAT})

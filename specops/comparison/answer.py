@@ -1,6 +1,5 @@
 """One answer, with a mark under each token for where it came from."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,6 +41,7 @@ def _pieces(tokens: list[int], tokenizer: Any) -> Iterator[str]:
     """What each token adds to the text. A character that is split over tokens counts as the last one's."""
     whole, shown = decode(tokenizer, tokens, special=True), 0
     for count in range(1, len(tokens) + 1):
-        ready = max(shown, len(os.path.commonprefix([whole, decode(tokenizer, tokens[:count], special=True)])))
+        start = decode(tokenizer, tokens[:count], special=True)
+        ready = max(shown, len(start)) if whole.startswith(start) else shown
         yield whole[shown:ready]
         shown = ready

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -26,7 +26,7 @@ GPU_TURN_SECONDS = 0.1
 class Contender(Protocol):
     """A `Decoder` is one. For another engine, see `Stopwatch`."""
 
-    def run(self, requests: list[Request], /) -> Iterable[object]:
+    def run(self, requests: list[Request], /) -> Iterable[object] | None:
         """Fills in each request's `result`. Wherever it yields, another may take a turn, and it must then be idle."""
 
 
@@ -117,7 +117,8 @@ class Comparison:
         names, device = [*self.contenders], self.plain.model.device
         first = len(self.rounds) % len(names)
         copies = {name: [_copy(each, index) for index, each in enumerate(requests)] for name in names}
-        running = {name: iter(self.contenders[name].run([*copies[name]])) for name in names[first:] + names[:first]}
+        order = names[first:] + names[:first]
+        running = {name: _turns(self.contenders[name], copies[name]) for name in order}
         while running:
             name = min(running, key=lambda name: sum(len(each.result.tokens) for each in copies[name]))
             began = time.perf_counter()
@@ -134,6 +135,10 @@ class Comparison:
 def prompt_key(request: Request) -> Hashable:
     """Equal for requests that have the same prompt and images."""
     return tuple(request.tokens), request.images and float(request.images.features.double().sum())
+
+
+def _turns(contender: Contender, requests: list[Request]) -> Iterator[object]:
+    yield from contender.run([*requests]) or ()
 
 
 def _copy(request: Request, index: int) -> Request:

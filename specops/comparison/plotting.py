@@ -1,5 +1,6 @@
 """What a comparison found, as a picture. It needs matplotlib."""
 
+import textwrap
 from typing import Any
 
 from specops.comparison.comparison import PLAIN, Comparison
@@ -15,6 +16,7 @@ PART_COLOURS = ("#d9d9d9", "#e6ab02", "#4a5568", "#b5559b")  # unlike the conten
 def plot(comparison: Comparison) -> Any:
     """A matplotlib `Figure`."""
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     stats = {name: comparison.stats(name) for name in comparison.contenders}
     styles = {
@@ -22,9 +24,9 @@ def plot(comparison: Comparison) -> Any:
         for number, name in enumerate(comparison.others)
     } | {PLAIN: {"color": "black", "marker": "x"}}
     top = 1.3 + 0.45 * len(stats)
-    figure = Figure(figsize=(11, top + 3.6), layout="constrained")
+    figure = Figure(figsize=(11, top + 3.6), layout=ConstrainedLayoutEngine(h_pad=0.12))
     (gains, time), (depths, rows) = figure.subplots(2, 2, height_ratios=(top, 3))
-    figure.suptitle(verdict(comparison), parse_math=False, size=11)
+    figure.suptitle(textwrap.fill(verdict(comparison), 120), parse_math=False, size=11)
     _gains(gains, comparison, styles)
     _time(time, stats)
     time.sharey(gains)
@@ -38,7 +40,7 @@ def plot(comparison: Comparison) -> Any:
         costs = milliseconds_by_rows(own)
         rows.plot([*costs], [*costs.values()], **styles[name])
     depths.set(title="Acceptance by depth", xlabel="depth", ylabel="% of the steps that got there", ylim=(0, 105))
-    rows.set(title="The model's part of a step", xlabel="rows that it scores", ylabel="ms")
+    rows.set(title="The model's part of a step", xlabel="rows that it scores, at most", ylabel="ms")
     rows.set_ylim(0, 1.1 * rows.get_ylim()[1])
     for axes in (depths, rows):
         axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)

@@ -35,13 +35,11 @@ def verdict(comparison: Comparison) -> str:
     if outcome == "texts differ":
         counts = comparison.texts[name]
         return f"Texts differ: {counts['different']} of {counts.total()} with {label(name)}, by more than a near-tie."
-    ratio, low, high = comparison.speedup(name)
-    if math.isnan(ratio):
-        return "Cannot tell: no token was decoded."
-    noise = f"{CONFIDENCE:.0%} interval {low:.2f} to {high:.2f}, {rounds} rounds"
-    noise = f"an interval needs {LEAST_ROUNDS} rounds" if math.isnan(low) else noise
+    whole, after = comparison.speedup(name), comparison.speedup(name, prefill=False)
     heading = "Cannot tell" if outcome == "cannot tell" else f"Speculation {outcome}"
-    return f"{heading}: whole answers come {ratio:.2f}x as fast with {label(name)} ({noise})."
+    noise = f"{CONFIDENCE:.0%} intervals, {rounds} rounds"
+    noise = f"an interval needs {LEAST_ROUNDS} rounds" if math.isnan(whole.low) else noise
+    return f"{heading}: with {label(name)}, speed is {whole} in all, and {after} after the first token; {noise}."
 
 
 def tables(comparison: Comparison) -> str:

@@ -47,6 +47,11 @@ class Stats:
         return self.draft_seconds + self.target_seconds + self.observe_seconds
 
     @property
+    def passes(self) -> float:
+        """The steps of whole batches."""
+        return sum(self.passes_by_rows.values())
+
+    @property
     def tokens_per_second(self) -> float:
         """Of whole batches, after the first token. Like the other ratios, it is NaN if nothing was counted."""
         return _ratio(self.tokens, self.seconds)

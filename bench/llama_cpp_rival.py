@@ -1,11 +1,12 @@
-"""llama.cpp as a way of decoding, on the same weights in float16. It needs `llama-cpp-python` and `gguf`."""
+"""llama.cpp as a contender, on the same weights in float16. It needs `llama-cpp-python` and `gguf`."""
 
 import importlib.util
 import json
+import math
 
 import torch
 
-from bench.ways import end_tokens
+from specops.comparison import Stopwatch
 
 LOOKED_UP = 2  # tokens a step: what its documentation advises for a CPU
 
@@ -45,32 +46,34 @@ def write_gguf(model, tokenizer, path):
     writer.close()
 
 
-def load(path, positions, lookup):
-    from llama_cpp import Llama
-    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+class LlamaCpp:
+    """It takes one request at a time, and cancels it after `most` tokens."""
 
-    class Counting(Llama):
-        passes = 0
+    def __init__(self, path, positions, lookup=False, most=math.inf):
+        from llama_cpp import Llama
+        from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-        def eval(self, tokens):
-            self.passes += 1
-            super().eval(tokens)
+        drafter = LlamaPromptLookupDecoding(num_pred_tokens=LOOKED_UP) if lookup else None
+        self.most, threads = most, torch.get_num_threads()
+        self.engine = Llama(
+            str(path), n_ctx=positions, n_threads=threads, n_threads_batch=threads, seed=0, verbose=False,
+            draft_model=drafter, logits_all=lookup, use_mmap=False,  # mapped weights are slower
+        )  # fmt: skip
 
-    drafter, threads = LlamaPromptLookupDecoding(num_pred_tokens=LOOKED_UP) if lookup else None, torch.get_num_threads()
-    return Counting(
-        str(path), n_ctx=positions, n_threads=threads, n_threads_batch=threads, seed=0, verbose=False,
-        draft_model=drafter, logits_all=lookup,
-    )  # fmt: skip
+    def run(self, requests):
+        (request,), engine, pending, stopwatch = requests, self.engine, [], Stopwatch(requests)
 
+        def next_pass(tokens):  # it yields tokens one by one, so only this shows where a pass ended
+            if pending:
+                stopwatch.add([pending])
+                pending.clear()
+            type(engine).eval(engine, tokens)
 
-def by_llama_cpp(engine, model, temperature):
-    def decode(prompts, count, timer):
-        ((prompt,), stops), engine.passes = (prompts, end_tokens(model)), 0
-        for token in engine.generate(prompt, temp=temperature, top_k=0, top_p=1.0, min_p=0.0):
-            timer.add([token])
-            if token in stops or len(timer.tokens) == count:
+        engine.eval, sampling, most = next_pass, request.sampling, min(request.room, self.most)
+        tokens = engine.generate(request.tokens.copy(), temp=sampling.temperature, top_k=0, top_p=1.0, min_p=0.0)
+        for count, token in enumerate(tokens, 1):
+            pending.append(token)
+            if token in sampling.stop_tokens or count == most:
                 break
-        timer.speed.steps = engine.passes - 1
-        return timer
-
-    return decode
+        stopwatch.add([pending])
+        request.finish("cancelled")  # unless it has a reason already
