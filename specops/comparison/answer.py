@@ -21,7 +21,7 @@ def marked_answer(result: Generation, tokenizer: Any, width: int = 100, colour: 
         shown = visible(piece)
         if marks[-1] and len(marks[-1]) + cell_len(shown) > width:
             lines, marks = [*lines, ""], [*marks, ""]
-        lines[-1] += f"{COLOURS[mark]}{shown}\x1b[0m" if colour and mark in COLOURS else shown
+        lines[-1] += f"{COLOURS[mark]}{shown}\x1b[0m" if colour and shown and mark in COLOURS else shown
         marks[-1] += mark * cell_len(shown)
         if piece.endswith("\n"):
             lines, marks = [*lines, ""], [*marks, ""]
