@@ -3,7 +3,7 @@
 import itertools
 import sys
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from specops.runtime.loading import load_model, load_tokenizer
 TREES = "specops, trees"
 TEMPERATURES = (0.0, 0.8)
 SHORT = 24  # tokens for the rivals that take longest. A shorter context can only favour those without drafts
-NEAR_TIE = 1e-4
+NEAR_TIE, ROUGH_TIE = 1e-4, 1.0  # in logits. Rivals may compute in 16 bits
 
 
 def rivals_by_batch(args, model, original, prompts, scratch):
@@ -66,20 +66,20 @@ def worst_gap(original, prompt, tokens):
 
 
 def check_greedy_texts(rounds, original, is_exact):
-    """Ours are transformers' own, but for ties. The rivals' start as ours do."""
-    texts, same, total = set(), Counter(), Counter()
+    """Ours are transformers' own, but for ties. The rivals' part from ours only where it is close."""
+    texts, gaps = set(), defaultdict(list)
     for prompts, (answers, differences) in rounds:
         for name in (PLAIN, TREES):
             texts.update(zip(map(tuple, prompts), (tuple(each.tokens) for each in answers[name]), strict=True))
-        same.update(name for name, own in differences.items() for each in own if not each or each.position >= 8)
-        total.update(dict.fromkeys(differences, len(prompts)))
+        for name, own in differences.items():
+            gaps[name] += [each.gap if each else 0 for each in own]
     gap = max(worst_gap(original, *text) for text in texts)
     print(f"No token of our {len(texts)} greedy texts is more than {gap:.2g} under transformers' best logit.")
     if is_exact and not gap < NEAR_TIE:
         raise ValueError(f"a text differs from transformers' by more than a tie: {gap}")
-    for name, count in total.items():
-        print(f"{name}: {same[name]} of {count} texts start as plain decoding's do.")
-        if same[name] < count * (0.9 if is_exact and "16-bit" not in name else 0.5):
+    for name, own in gaps.items():
+        print(f"{name}: {own.count(0)} of {len(own)} texts are plain decoding's; the widest gap is {max(own):.2g}.")
+        if sum(gap > ROUGH_TIE for gap in own) > len(own) / 10:
             raise ValueError(f"{name} does not decode this model")
 
 

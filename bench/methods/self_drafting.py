@@ -24,7 +24,7 @@ def searched(args, model):
     drafter = drafters.searched_layers(model, SHARE, trials=args.trials)
     first, prompt, began = drafter.skipped, encode(load_tokenizer(args.model), SEARCH_PROMPT), time.perf_counter()
     for _ in specops.Decoder(model, drafter, share=True).stream([prompt], 4096, stop_tokens=[]):
-        if not drafter._searches.first.trials:
+        if not drafter._learnt.first.trials:
             break
     return drafter, first, time.perf_counter() - began
 

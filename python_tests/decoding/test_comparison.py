@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+import runpy
 from types import SimpleNamespace
 
 import pytest
@@ -221,3 +222,26 @@ def test_an_answer_has_each_mark_under_its_token():
     result = specops.Generation(tokens, history=[accepted, alone, cut])
     assert marked_answer(result, tokenizer).split("\n")[2:] == [r"a猫b\x1b\n", " ^^x    ^^", "c", "^"]
     assert marked_answer(result, tokenizer, 4, True).split("\n")[2:4] == ["a\x1b[32m猫\x1b[0m\x1b[31mb\x1b[0m", " ^^x"]
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("spec_bench", "--batches 1 2"),
+        ("methods.controllers", ""),
+        ("methods.retrieval", ""),
+        ("methods.self_drafting", "--trials 1 --parts layers"),
+    ],
+)
+def test_the_projects_benchmarks_run(script, flags, tmp_path, monkeypatch, capsys):
+    tiny(vocab_size=256, num_hidden_layers=4).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    records = [{"category": "qa", "turns": [text]} for text in ("Why?", "How so?")]
+    (tmp_path / "questions.json").write_text(json.dumps(records))
+    arguments = f"questions.json --model {tmp_path} --assistant {tmp_path} --new-tokens 4 {flags}"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [script, *arguments.split()])
+    monkeypatch.setattr("bench.llama_cpp_rival.absence", lambda model: "it is left out")
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_module(f"bench.{script}", run_name="__main__")
+    assert stop.value.code == 0 and "plain" in capsys.readouterr().out
