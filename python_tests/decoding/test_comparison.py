@@ -237,8 +237,8 @@ def test_the_projects_benchmarks_run(script, flags, tmp_path, monkeypatch, capsy
     tiny(vocab_size=256, num_hidden_layers=4).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     records = [{"category": "qa", "turns": [text]} for text in ("Why?", "How so?")]
-    (tmp_path / "questions.json").write_text(json.dumps(records))
-    arguments = f"questions.json --model {tmp_path} --assistant {tmp_path} --new-tokens 4 {flags}"
+    (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, records)))
+    arguments = f"questions.jsonl --model {tmp_path} --assistant {tmp_path} --new-tokens 4 {flags}"
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", [script, *arguments.split()])
     monkeypatch.setattr("bench.llama_cpp_rival.absence", lambda model: "it is left out")

@@ -1,55 +1,9 @@
-"""Shows text as it is decoded, and how fast it came."""
+"""Shows text as it is decoded."""
 
-import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from specops._messages import inert
 from specops.runtime.text import decode
-
-
-@dataclass
-class Speed:
-    """Of the steps after the prefill."""
-
-    tokens: int = 0
-    steps: int = 0
-    seconds: float = 0.0
-
-    def __add__(self, other: "Speed") -> "Speed":
-        return Speed(self.tokens + other.tokens, self.steps + other.steps, self.seconds + other.seconds)
-
-    @property
-    def rate(self) -> float:
-        return self.tokens / self.seconds
-
-    def __str__(self) -> str:
-        if not self.steps:
-            return "no steps after the prefill"
-        return f"{self.tokens / self.steps:.2f} tokens a step, {self.rate:.1f} tokens a second"
-
-
-@dataclass
-class Timer:
-    """Is handed each pass's tokens, the prefill's first. The time spent showing them is not counted."""
-
-    show: Callable[[list[int]], None] = lambda tokens: None
-    tokens: list[int] = field(default_factory=list)
-    speed: Speed = field(default_factory=Speed)
-    since: float = 0.0
-
-    def add(self, run: list[int]) -> None:
-        if self.tokens:
-            self.speed += Speed(len(run), 1, time.perf_counter() - self.since)
-        self.tokens += run
-        self.show(self.tokens)
-        self.since = time.perf_counter()
-
-    def follow(self, stream: Iterable[tuple[int, list[int]]]) -> "Timer":
-        for _, run in stream:
-            self.add(run)
-        return self
 
 
 class Printer:
