@@ -23,11 +23,12 @@ from python_tests.decoding.models import (
 )
 from python_tests.ops.test_torch import DEVICES
 from python_tests.ops.test_verify_law import MOST_SIGMAS, sigmas
-from specops.adapters.transformers import _refusals
+from specops import SamplingParams
+from specops.adapters.transformers import _handover, _refusals
 from specops.drafters import recycling
 
 WIDTH, NEW, PAD = 9, 16, 3
-MODEL = tiny()
+MODEL, TILT = tiny(), torch.tensor([1.0, 0, 0, -1])
 TOKENIZER = tokenizer_of((string.ascii_letters + string.digits)[:VOCABULARY])
 
 
@@ -89,6 +90,16 @@ GREEDY = [
     dict(stop_strings=STRINGS, tokenizer=TOKENIZER),  # with no end token, rows go on until all have stopped
     dict(stop_strings=STRINGS[:2], tokenizer=TOKENIZER, eos_token_id=ENDS[2]),
     dict(max_time=-1.0),
+    dict(no_repeat_ngram_size=1, eos_token_id=ENDS, repetition_penalty=0.8),
+    dict(bad_words_ids=[[BATCH["input_ids"][0, -1].item(), PLAIN[0][0]], PLAIN[1][2:5], PLAIN[2][6:8]]),
+    dict(sequence_bias={tuple(PLAIN[1][3:5]): -9.0, (PLAIN[0][1], 7): 9.0}, repetition_penalty=1.5),
+    dict(forced_eos_token_id=7, min_new_tokens=NEW, eos_token_id=7),
+    dict(forced_bos_token_id=7, begin_suppress_tokens=[PLAIN[0][0]], inputs=padded(1)),
+    dict(exponential_decay_length_penalty=(2, 1.5), eos_token_id=7),
+    dict(watermarking_config=transformers.WatermarkingConfig(bias=4.0)),
+    dict(encoder_no_repeat_ngram_size=2, repetition_penalty=0.2),
+    dict(encoder_repetition_penalty=3.0, stop_strings=STRINGS, tokenizer=TOKENIZER),
+    dict(guidance_scale=3.0, eos_token_id=ENDS),
 ]
 SAMPLED = [
     dict(do_sample=True),
@@ -98,8 +109,14 @@ SAMPLED = [
     dict(min_p=0.5),
     dict(renormalize_logits=True, temperature=1.5, top_k=3, top_p=0.8, min_p=0.1, repetition_penalty=2.0),
     dict(num_return_sequences=1500, min_new_tokens=2, eos_token_id=1, sequence_bias={(2,): 0.7}, top_k=3),
+    dict(typical_p=0.6, temperature=0.5),
+    dict(
+        top_h=0.9, temperature=0.5, top_k=2, logits_processor=[lambda ids, scores: scores + (ids[:, -1:] == 1) * TILT]
+    ),
+    dict(epsilon_cutoff=0.22, eta_cutoff=0.2, temperature=2.0),
+    dict(output_scores=True, return_dict_in_generate=True, temperature=0.3),
 ]
-TESTED_APART = ["return_dict_in_generate", "bos_token_id"]
+TESTED_APART = ["return_dict_in_generate", "bos_token_id", "output_logits", "remove_invalid_values", "eta_cutoff"]
 HARMLESS = dict(
     use_cache=False, prefill_chunk_size=4, compile_config=transformers.CompileConfig(), disable_compile=True,
     num_assistant_tokens=2, num_assistant_tokens_schedule="heuristic", assistant_confidence_threshold=0.9,
@@ -108,13 +125,9 @@ HARMLESS = dict(
     cache_config={"nbits": 2}, max_cache_len=2, continuous_batching_config=transformers.ContinuousBatchingConfig(),
     decoder_start_token_id=2, transformers_version="5.0.0", _from_model_config=False,
 )  # fmt: skip
-REFUSED_IF_SAMPLING = dict(top_h=0.4, typical_p=0.5, epsilon_cutoff=0.1, eta_cutoff=0.1)
 REFUSED = dict(
-    num_beams=2, penalty_alpha=0.6, dola_layers="high", constraints=[], force_words_ids=[[1]], guidance_scale=2.0,
-    output_scores=True, output_logits=True, output_attentions=True, output_hidden_states=True,
-    no_repeat_ngram_size=2, encoder_no_repeat_ngram_size=2, encoder_repetition_penalty=1.5, forced_bos_token_id=0,
-    forced_eos_token_id=0, exponential_decay_length_penalty=(2, 1.5), remove_invalid_values=True, token_healing=True,
-    watermarking_config=transformers.WatermarkingConfig(), cache_implementation="static", is_assistant=True,
+    num_beams=2, penalty_alpha=0.6, dola_layers="high", constraints=[], force_words_ids=[[1]], token_healing=True,
+    output_attentions=True, output_hidden_states=True, cache_implementation="quantized", is_assistant=True,
     use_mtp=True, assistant_early_exit=1, assistant_ensemble_weight=0.5, speculation_type="dflash",
 )  # fmt: skip
 
@@ -126,7 +139,7 @@ def field_of(options):
 def test_every_field_of_the_config_is_honoured_harmless_or_refused():
     honoured = {*map(field_of, GREEDY + SAMPLED), *TESTED_APART}
     assert (honoured, set(HARMLESS)) == (set(_refusals.HONOURED), set(_refusals.HARMLESS))
-    fields = [*honoured, *HARMLESS, *REFUSED, *REFUSED_IF_SAMPLING]
+    fields = [*honoured, *HARMLESS, *REFUSED]
     assert sorted(fields) == sorted(vars(transformers.GenerationConfig()))
 
 
@@ -173,6 +186,7 @@ def test_samples_have_the_law_of_transformers(options):
 
     law = theirs(model, prompt, custom_generate=exact_law, **options | {"num_return_sequences": 1})
     output = ours(model, prompt, drafter=Guessing(), **options | {"num_return_sequences": 1500})
+    output = getattr(output, "sequences", output)
     assert sigmas(output[:, 2:] @ torch.tensor([16, 4, 1]), law) < MOST_SIGMAS
 
 
@@ -216,8 +230,8 @@ def test_more_tokens_may_be_suppressed_than_biased():
     model, options = tiny(vocab_size=1100), dict(bad_words_ids=[[token] for token in range(1050)], max_new_tokens=4)
     options["sequence_bias"] = {(token,): float(token % 5) for token in range(76, 1100)}
     assert torch.equal(ours(model, **options), theirs(model, **options))
-    with pytest.raises(ValueError, match="sequence_bias for 1025 tokens: it takes up to 1024"):
-        ours(model, sequence_bias={(token,): 1.0 for token in range(1025)})
+    options["sequence_bias"][(0,)] = 1.0  # one more than `verify` takes
+    assert torch.equal(ours(model, **options), theirs(model, **options))
 
 
 def test_a_callers_criterion_gets_the_calls_of_transformers_and_a_stopped_row_is_dropped():
@@ -237,21 +251,24 @@ def test_a_callers_criterion_gets_the_calls_of_transformers_and_a_stopped_row_is
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(("name", "value"), (HARMLESS | REFUSED_IF_SAMPLING).items(), ids=str)
+@pytest.mark.parametrize(("name", "value"), HARMLESS.items(), ids=str)
 def test_a_harmless_field_changes_nothing_in_either(name, value):
     outputs = [run(inputs=ONE, max_new_tokens=5, **{name: value}).tolist() for run in (ours, theirs)]
     assert outputs == [theirs(inputs=ONE, max_new_tokens=5).tolist()] * 2
 
 
-@pytest.mark.parametrize("name", REFUSED | REFUSED_IF_SAMPLING)
+@pytest.mark.parametrize("name", REFUSED)
 def test_a_field_is_refused_by_name(name, monkeypatch):
     monkeypatch.setattr(type(MODEL), "heal_tokens", lambda self, input_ids, tokenizer: input_ids)
+    monkeypatch.setattr(type(MODEL), "_prepare_cache_for_generation", lambda *arguments: None)
     with pytest.raises(ValueError, match=f"specops.generate cannot honour {name}="):
-        ours(do_sample=True, eos_token_id=1, **{name: (REFUSED | REFUSED_IF_SAMPLING)[name]})
+        ours(do_sample=True, eos_token_id=1, **{name: REFUSED[name]})
 
 
-def test_a_refused_field_that_is_off_is_accepted():
-    assert new_tokens(ours(**_refusals.OFF)) == PLAIN
+@pytest.mark.parametrize("name", _refusals.OFF)
+def test_a_refused_field_that_is_off_is_accepted(name):
+    for value in _refusals.OFF[name]:
+        assert new_tokens(ours(tiny(), **{name: value})) == PLAIN
 
 
 def test_a_field_of_a_later_transformers_is_refused(monkeypatch):
@@ -269,16 +286,9 @@ def masked(*rows):
     return dict(input_ids=torch.ones(len(rows), 3, dtype=torch.int64), attention_mask=torch.tensor(rows))
 
 
-def processing(*processors):
-    return dict(logits_processor=list(processors))
-
-
-class TopKLogitsWarper(transformers.TopKLogitsWarper):
-    """A subclass may do anything, whatever its name."""
-
-
 with torch.no_grad():
     FILLED = MODEL(ONE["input_ids"][:, :4]).cache
+    FILLED_STATIC = MODEL(ONE["input_ids"][:, :4], cache=transformers.StaticCache(MODEL.config, 40)).cache
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -299,21 +309,12 @@ with torch.no_grad():
         (dict(**ONE, past_key_values=FILLED), "past_key_values"),
         (dict(cache=transformers.DynamicCache()), "cache"),
         (dict(synced_gpus=True), "synced_gpus"),
-        (dict(prefix_allowed_tokens_fn=lambda row, ids: [1]), "prefix_allowed_tokens_fn"),
-        (dict(bad_words_ids=[[1], [2, 4]]), r"bad_words_ids for the sequence \[2, 4\]"),
-        (dict(sequence_bias={(1, 2): 1.0}), r"sequence_bias for the sequence \[1, 2\]"),
-        (dict(sequence_bias={(VOCABULARY,): 1.0}), "sequence_bias of 1.0 for token 61"),
-        (dict(sequence_bias={(1,): torch.nan}), "sequence_bias of nan"),
-        (processing(lambda ids, scores: scores), "logits_processor <lambda>"),
-        (processing(transformers.TypicalLogitsWarper()), "logits_processor TypicalLogitsWarper"),
-        (processing(TopKLogitsWarper(3)), "logits_processor TopKLogitsWarper"),
-        (processing(transformers.TopPLogitsWarper(0.5, min_tokens_to_keep=2)), "min_tokens_to_keep"),
-        (processing(transformers.TopKLogitsWarper(3, filter_value=0.0)), "filter_value"),
-        (processing(transformers.TopPLogitsWarper(0.5)) | {"do_sample": True}, "TopKLogitsWarper after TopP"),
-        (processing(transformers.TopKLogitsWarper(3), transformers.SuppressTokensLogitsProcessor([1])), "after TopK"),
-        (processing(transformers.RepetitionPenaltyLogitsProcessor(2.0)), "prompt_ignore_length"),
-        (processing(transformers.MinLengthLogitsProcessor(12, 5)), "MinLengthLogitsProcessor: its eos_token_id"),
-        (processing(transformers.SuppressTokensAtBeginLogitsProcessor([1], 11)), "begin_index=11"),
+        (dict(**ONE, cache=FILLED_STATIC), "pass conversation="),
+        (dict(sampling=SamplingParams(), output_scores=True, return_dict_in_generate=True), "output_scores with sampl"),
+        (dict(sampling=SamplingParams(), do_sample=True), "do_sample=True with a sampling= of temperature 0"),
+        (dict(sampling=SamplingParams(n=2)), "n beside a streamer"),
+        (dict(sampling=SamplingParams(logprobs=0)), "logprobs without return_dict_in_generate"),
+        (dict(sampling=SamplingParams(max_tokens=2), pad_token_id=None), "need a pad_token_id"),
         (dict(stopping_criteria=[transformers.EosTokenCriteria(1)], pad_token_id=None), "need a pad_token_id"),
         (dict(drafter=None, assistant_model=MODEL), "drafter together with assistant_model"),
         (dict(assistant_model=MODEL, assistant_tokenizer=TOKENIZER), "assistant_tokenizer"),
@@ -391,6 +392,29 @@ def test_a_partial_and_a_pipeline_lose_nothing():
     assert len(drafter.drafts) == 7
 
 
+@pytest.mark.parametrize("renamed", ["generate", "_extract_generation_mode_kwargs"])
+def test_a_handover_that_finds_nothing_raises(renamed, monkeypatch):
+    locals_of = _handover._locals_of
+    monkeypatch.setattr(_handover, "_locals_of", lambda name: {} if name == renamed else locals_of(name))
+    for function in (specops.generate, functools.partial(specops.generate, drafter=None)):
+        with pytest.raises(RuntimeError, match="cannot find the arguments"):
+            theirs(custom_generate=function, streamer=Streamer())
+
+
+def test_a_callers_wrapper_keeps_its_streamer_unless_it_leaves_the_thread():
+    def wrapper(*arguments, **options):
+        return specops.generate(*arguments, **options)
+
+    def in_a_thread(*arguments, **options):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return pool.submit(wrapper, *arguments, **options).result()
+
+    assert new_tokens(theirs(custom_generate=wrapper, streamer=(streamer := Streamer()))) == PLAIN
+    assert len(streamer.calls) == NEW + 2
+    with pytest.raises(RuntimeError, match="cannot find the arguments"):
+        theirs(custom_generate=in_a_thread)
+
+
 def test_it_pickles_as_a_function_does():
     assert pickle.loads(pickle.dumps(specops.generate)) is specops.generate
 
@@ -402,16 +426,16 @@ def test_a_call_keeps_nothing_and_leaves_the_model_as_it_was(monkeypatch):
         made.extend(map(weakref.ref, (session, session.runner, session.cache)))
         return sync(session, *arguments, **options)
 
-    def watched_run(decoder, requests):
+    def watched_run(decoder, requests, **options):
         made.extend(map(weakref.ref, (decoder, decoder._runner, decoder._drafter)))
-        return run(decoder, requests)
+        return run(decoder, requests, **options)
 
     monkeypatch.setattr(specops.Session, "sync", watched)
     monkeypatch.setattr(specops.Decoder, "run", watched_run)
     before = repr(model), set(vars(model)), model.config.to_json_string(), model.generation_config.to_json_string()
     gc.disable()  # a cache on a GPU must not wait for the collector
     try:
-        ours(model, max_time=-1.0)
+        ours(model, max_time=-1.0, no_repeat_ngram_size=2)
         assert [each() for each in made] == [None] * 6
     finally:
         gc.enable()

@@ -57,7 +57,9 @@ def test_transformers_generate_hands_over_a_padded_batch_with_its_images(model_t
     expected = model.generate(**inputs, **options)
     assert torch.equal(model.generate(**inputs, **options, custom_generate=specops.generate), expected)
     twice = dict(do_sample=True, top_k=1, num_return_sequences=2, custom_generate=specops.generate)
-    assert torch.equal(model.generate(**inputs, **options, **twice), expected.repeat_interleave(2, 0))
+    output = model.generate(**inputs, **options, **twice, return_dict_in_generate=True)
+    assert torch.equal(output.sequences, expected.repeat_interleave(2, 0))
+    assert all(each.cached_tokens == each.sample * each.prompt_tokens for each in output.generations)
     inputs["input_ids"][1, -1] = IMAGE_TOKEN
     with pytest.raises(ValueError, match=r"cannot honour images of \d+ tokens: input_ids have \d+ image tokens"):
         model.generate(**inputs, **options, custom_generate=specops.generate)

@@ -95,7 +95,7 @@ class Request:
 
 
 def _needs_tokenizer(option: str) -> ValueError:
-    return ValueError(f"{option} needs the model's tokenizer: pass Decoder(model, tokenizer=...)")
+    return ValueError(f"{option} needs the model's tokenizer: pass tokenizer= to Decoder, or to model.generate")
 
 
 class Target(NamedTuple):

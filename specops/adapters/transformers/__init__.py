@@ -1,14 +1,12 @@
 """`model.generate(..., custom_generate=specops.generate)`: our loop in the place of transformers' own."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from specops.adapters.transformers._handover import KeepsTokenizers, callers_arguments
-from specops.adapters.transformers._processors import read_processors
+from specops.adapters.transformers._decoding import decode
+from specops.adapters.transformers._handover import HandedOver
 from specops.adapters.transformers._refusals import (
     check_config,
     check_inputs,
@@ -20,12 +18,14 @@ from specops.adapters.transformers._refusals import (
 from specops.decoding import Decoder
 from specops.drafters.model import ModelDrafter
 from specops.runtime.architecture import unwrapped
+from specops.runtime.conversation import Conversation
+from specops.runtime.sampling import SamplingParams
 from specops.runtime.vision import token_features
 
 __all__ = ["generate"]
 
 
-@KeepsTokenizers
+@HandedOver
 def generate(
     model: Any,
     input_ids: Tensor,
@@ -35,39 +35,44 @@ def generate(
     *,
     drafter: Any = "auto",
     decoder: Decoder | None = None,
+    sampling: SamplingParams | Sequence[SamplingParams] | None = None,
+    seed: int | Sequence[int] | None = None,
+    grammar: Any = None,
+    conversation: Conversation | Sequence[Conversation | None] | None = None,
     tokenizer: Any = None,
     assistant_tokenizer: Any = None,
+    assistant_model: Any = None,
+    streamer: Any = None,
     **model_kwargs: Any,
 ) -> Any:
     """Pass this to `model.generate` as `custom_generate`. What it cannot honour raises a ValueError that names it.
 
-    `model.generate` then also takes one of:
+    `model.generate` then also takes:
         drafter: as for `Decoder`.
-        decoder: a `Decoder` of this model, such as one with `share=True`.
-    """
-    from transformers.generation import GenerateDecoderOnlyOutput
+        decoder: in its place, a `Decoder` of this model, such as one with `share=True`.
+        sampling, seed, grammar, conversation: as for `Decoder.generate`. What `sampling` sets, and always its
+            temperature, takes the place of transformers' option.
 
-    streamer, assistant, synced_gpus = callers_arguments(
-        model, model_kwargs, "streamer", "assistant_model", "synced_gpus"
-    )
+    With `return_dict_in_generate`, the output's `generations` has a `Generation` for each row.
+    """
     try:
         check_peft_names(model)
         check_config(model, generation_config)
         encoded = dict(model_kwargs.pop("mm_encoder_outputs", None) or {})
         images = encoded.pop("image", None)
         check_token_types(model, input_ids, model_kwargs)
-        check_inputs(input_ids, model_kwargs | encoded | {"synced_gpus": synced_gpus or None})
+        check_inputs(input_ids, model_kwargs | encoded | {"synced_gpus": model_kwargs["synced_gpus"] or None})
         padding = padding_of(input_ids, model_kwargs.get("attention_mask"), model_kwargs.get("position_ids"))
-        decoder = _choose_decoder(model, drafter, decoder, assistant, (tokenizer, assistant_tokenizer))
-        rules = logits_processor, stopping_criteria, generation_config
-        with decoder.lock:
-            for sequences in _grow(decoder, input_ids, padding, _features_by_row(model, input_ids, images), *rules):
-                if streamer is not None:  # transformers has sent it the prompt
-                    streamer.put(sequences[:, -1].cpu())
+        chosen = _choose_decoder(model, drafter, decoder, assistant_model, (tokenizer, assistant_tokenizer))
+        with chosen.lock:
+            return decode(
+                chosen, input_ids, logits_processor, stopping_criteria, generation_config, padding=padding,
+                streamer=streamer, has_limits=chosen is decoder, images=_features_by_row(model, input_ids, images),
+                sampling=sampling, seed=seed, grammar=grammar, conversation=conversation,
+            )  # fmt: skip
     finally:
         if streamer is not None:  # after an error too, or its reader would wait for ever
             streamer.end()
-    return GenerateDecoderOnlyOutput(sequences=sequences) if generation_config.return_dict_in_generate else sequences
 
 
 def _choose_decoder(model: Any, drafter: Any, decoder: Any, assistant: Any, tokenizers: tuple[Any, Any]) -> Decoder:
@@ -79,7 +84,7 @@ def _choose_decoder(model: Any, drafter: Any, decoder: Any, assistant: Any, toke
     if assistant is not None:
         drafter = ModelDrafter(assistant, tokenizers=None if tokenizers[1] is None else tokenizers)
     if decoder is None:
-        return Decoder(model, drafter)
+        return Decoder(model, drafter, tokenizer=tokenizers[0])
     if not isinstance(decoder, Decoder) or unwrapped(decoder.model) is not model:
         got = "one of another model" if isinstance(decoder, Decoder) else type(decoder).__name__
         raise refusal("decoder", f"it must be a specops.Decoder of this model, got {got}")
@@ -95,45 +100,3 @@ def _features_by_row(model: Any, input_ids: Tensor, images: Any) -> list[Tensor]
     if sum(counts) != len(features):
         raise refusal(f"images of {len(features)} tokens", f"input_ids have {sum(counts)} image tokens")
     return list(features.split(counts))
-
-
-def _grow(
-    decoder: Decoder, sequences: Tensor, padding: list[int], images: Any, processors: Any, criteria: Any, config: Any
-) -> Iterator[Tensor]:
-    """The output after each further column.
-
-    Rows advance at their own speeds, but a column is added only when every row has its token. So the criteria get the
-    very calls that they would from transformers, and what was decoded past a stop is never seen.
-    """
-    from transformers import EosTokenCriteria
-
-    (rows, width), vocabulary = sequences.shape, decoder.vocabulary
-    ends = [each.eos_token_id.flatten().tolist() for each in criteria if type(each) is EosTokenCriteria]
-    stops = {token for tokens in ends for token in tokens if 0 <= token < vocabulary}
-    # With no end token, transformers pads nothing: a row that has stopped goes on until all have.
-    pads, pad = any(hasattr(each, "eos_token_id") for each in criteria), config._pad_token_tensor
-    if pads and pad is None:
-        raise refusal("stopping_criteria that have an eos_token_id", "they need a pad_token_id")
-    filler = int(pad) if pads else 0
-
-    sampling = read_processors(processors, bool(config.do_sample), width, padding, stops, vocabulary)
-    prompts = [row[start:] for row, start in zip(sequences.tolist(), padding, strict=True)]
-    count = max(criteria.max_length - width, 1)  # and the processors hold all of the generation config
-    runs = decoder.run(requests := decoder.admit(prompts, count, sampling, images=images, use_generation_config=False))
-
-    waiting: list[deque[int]] = [deque() for _ in requests]
-
-    def next_token(row: int) -> int:
-        while not waiting[row]:
-            request, tokens = next(runs)
-            waiting[request.index] += tokens
-        return waiting[row].popleft()
-
-    stopped: set[int] = set()
-    while len(stopped) < rows:
-        column = [filler if pads and row in stopped else next_token(row) for row in range(rows)]
-        sequences = torch.cat([sequences, torch.tensor(column, device=sequences.device)[:, None]], 1)
-        stopped.update(criteria(sequences, None).nonzero()[:, 0].tolist())
-        for row in stopped if pads else ():
-            requests[row].room = 0
-        yield sequences

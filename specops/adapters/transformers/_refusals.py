@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specops.runtime.architecture import IMAGE_TYPES
-from specops.runtime.sampling import UNSUPPORTED, UNSUPPORTED_FILTERS
+from specops.runtime.sampling import UNSUPPORTED_FILTERS
 
 # Most of these reach us as logits processors, stopping criteria or rows of the batch.
 HONOURED = (
@@ -14,20 +14,26 @@ HONOURED = (
     "sequence_bias", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens",
     "max_length", "max_new_tokens", "min_length", "min_new_tokens", "max_time", "stop_strings",
     "bos_token_id", "eos_token_id", "pad_token_id", "num_return_sequences", "return_dict_in_generate",
+    "output_scores", "output_logits", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty", "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty",
+    "remove_invalid_values", "guidance_scale", "watermarking_config", *UNSUPPORTED_FILTERS,
 )  # fmt: skip
 HARMLESS = (
     # They tune transformers' own speed.
-    "use_cache", "prefill_chunk_size", "compile_config", "disable_compile",
+    "use_cache", "prefill_chunk_size", "compile_config", "disable_compile", "max_cache_len",
     "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold",
     "assistant_lookbehind", "target_lookbehind", "prompt_lookup_num_tokens", "max_matching_ngram_size",
     # They apply only beside something that is refused.
     "early_stopping", "length_penalty", "num_beam_groups", "diversity_penalty", "low_memory",
-    "cache_config", "max_cache_len", "continuous_batching_config", "decoder_start_token_id",
+    "cache_config", "continuous_batching_config", "decoder_start_token_id",
     # They say where the config came from.
     "transformers_version", "_from_model_config",
 )  # fmt: skip
-# The value, besides None and False, that turns a refused field off.
-OFF = {"cache_implementation": "dynamic", **UNSUPPORTED, **UNSUPPORTED_FILTERS}
+# The values, besides None and False, that a refused field may have. These caches all hold the same numbers.
+OFF: dict[str, list[Any]] = {
+    "num_beams": [1], "penalty_alpha": [0],
+    "cache_implementation": ["dynamic", "offloaded", "static", "offloaded_static"],
+}  # fmt: skip
 KNOWN_INPUTS = ("attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep")
 WAY_OUT = "leave that out, or call generate without custom_generate"
 
@@ -41,13 +47,12 @@ def check_config(model: Any, config: Any) -> None:
 
     if model.config.is_encoder_decoder:
         raise refusal(f"the encoder-decoder model {type(model).__name__}", "it runs causal language models")
-    accepted = {*HONOURED, *HARMLESS, *(() if config.do_sample else UNSUPPORTED_FILTERS)}
     # A checkpoint's own further entries mean nothing to transformers either.
-    fields = {name: getattr(config, name) for name in vars(GenerationConfig()) if name not in accepted}
+    fields = {name: getattr(config, name) for name in vars(GenerationConfig()) if name not in HONOURED + HARMLESS}
     refused = [
         f"{name}={value!r:.60}"
         for name, value in fields.items()
-        if value is not None and value is not False and value != OFF.get(name)
+        if value is not None and value is not False and value not in OFF.get(name, ())
     ]
     if refused:
         raise refusal(", ".join(refused), "turn that off, or call generate without custom_generate")
@@ -66,11 +71,16 @@ def check_peft_names(model: Any) -> None:
 
 
 def check_inputs(input_ids: Tensor, inputs: dict[str, Any]) -> None:
+    from transformers import StaticCache
+
     if unknown := [name for name, value in inputs.items() if value is not None and name not in KNOWN_INPUTS]:
         raise refusal(", ".join(unknown))
-    # transformers makes an empty cache for every call, and marks the caller's own.
-    if getattr(inputs.get("cache"), "_is_user_defined", False):
-        raise refusal("cache (past_key_values)", "it keeps its own, and would neither read nor fill this one")
+    # transformers makes an empty cache for every call, and marks the caller's own. An empty static one is only room.
+    cache: Any = inputs.get("cache")
+    if getattr(cache, "_is_user_defined", False) and (type(cache) is not StaticCache or cache.get_seq_length()):
+        raise refusal(
+            "cache (past_key_values)", "it keeps its own; to continue a text, pass conversation=specops.Conversation()"
+        )
     if input_ids.dim() != 2 or not input_ids.numel():
         raise refusal(f"input_ids of shape {list(input_ids.shape)}", "they must be [batch, length], and not empty")
 
