@@ -1,9 +1,8 @@
 // Token Recycling: remembers the target's likeliest tokens after every node that it scored, accepted or not.
 #pragma once
 
-#include <unordered_map>
-
 #include "host/context.h"
+#include "host/flat_map.h"
 
 namespace specops {
 
@@ -22,15 +21,15 @@ class Recycler {
   const Guesses* find(const Context& context, int order) const {
     if (order > context.size()) return nullptr;
     const uint64_t key = context.hash(order);
-    const auto row = rows_.find(slot(key, order));
-    return row != rows_.end() && row->second.key == key ? &row->second.guesses : nullptr;
+    const Row* row = rows_.find(slot(key, order));
+    return row && row->key == key ? &row->guesses : nullptr;
   }
 
   // A row is a running mean, so nodes that share a context do not race for it.
   void record(const Context& context, const Guesses& guesses) {
     for (int order = 1; order <= std::min(kOrders, context.size()); ++order) {
       const uint64_t key = context.hash(order);
-      Row& row = rows_[slot(key, order)];
+      Row& row = rows_.find_or_insert(slot(key, order), {});
       if (row.key != key) row = {key, 0, {}};
       row.count = std::min(row.count + 1, kMemory);
       blend(row.guesses, guesses, 1.0f / float(row.count));
@@ -63,7 +62,7 @@ class Recycler {
                            [](const Guess& a, const Guess& b) { return a.probability > b.probability; });
   }
 
-  std::unordered_map<size_t, Row> rows_;  // by slot. Each prompt may have a table, so it starts empty
+  FlatMap<Row> rows_;  // by slot. Each prompt may have a table, so it starts empty
 };
 
 }  // namespace specops

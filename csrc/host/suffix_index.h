@@ -2,9 +2,8 @@
 // time.
 #pragma once
 
-#include <unordered_map>
-
 #include "host/context.h"
+#include "host/flat_map.h"
 
 namespace specops {
 
@@ -28,7 +27,7 @@ class SuffixIndex {
     const Context context(tokens);
     for (const int order : kOrders) {
       if (order > context.size()) continue;
-      int64_t& newest = newest_.try_emplace(context.hash(order), kNone).first->second;
+      int64_t& newest = newest_.find_or_insert(context.hash(order), kNone);
       places_.push_back({sequence, int(tokens.size()), newest});
       newest = int64_t(places_.size()) - 1;
     }
@@ -42,7 +41,7 @@ class SuffixIndex {
     const Context context(tokens);
     for (const int order : kOrders) {
       if (order > context.size()) continue;
-      int64_t* link = &newest_.at(context.hash(order));
+      int64_t* link = &newest_.find_or_insert(context.hash(order), kNone);
       while (places_[*link].sequence != sequence) link = &places_[*link].earlier;
       *link = places_[*link].earlier;
     }
@@ -54,8 +53,8 @@ class SuffixIndex {
   void for_each_match(const Context& context, Visit visit) const {
     int covered = Context::kLength + 1;
     for (const int order : kOrders) {
-      const auto found = order <= context.size() ? newest_.find(context.hash(order)) : newest_.end();
-      int64_t at = found == newest_.end() ? kNone : found->second;
+      const int64_t* found = order <= context.size() ? newest_.find(context.hash(order)) : nullptr;
+      int64_t at = found ? *found : kNone;
       for (int seen = 0; at != kNone && seen < kPlacesPerOrder; at = places_[at].earlier, ++seen) {
         const Place& place = places_[at];
         const std::vector<int>& tokens = sequences_[place.sequence];
@@ -80,7 +79,7 @@ class SuffixIndex {
 
   std::vector<std::vector<int>> sequences_;
   std::vector<Place> places_;
-  std::unordered_map<uint64_t, int64_t> newest_;
+  FlatMap<int64_t> newest_;
 };
 
 }  // namespace specops
