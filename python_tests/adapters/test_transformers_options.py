@@ -166,7 +166,7 @@ def test_a_nan_in_a_rejected_branch_costs_no_call_and_one_on_the_path_raises():
     assert new_tokens(ours(model, drafter=Spoiling(), **processing(watch))) == PLAIN
     assert widths == [*range(WIDTH, WIDTH + NEW)]
     with pytest.raises(FloatingPointError, match="the model's logits"):
-        ours(model, drafter=Spoiling(), sequence_bias={(PLAIN[0][0], unused): 99.0})
+        ours(model, drafter=Spoiling(), sequence_bias={(PLAIN[0][0], unused): 99.0}, **processing(watch))
     for options in (processing(lambda ids, scores: scores / (ids.shape[1] < 12) * 0), dict(no_repeat_ngram_size=1)):
         with pytest.raises(FloatingPointError, match="hold a NaN, or allow no token"):
             ours(max_new_tokens=VOCABULARY, **options)
