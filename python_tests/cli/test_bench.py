@@ -99,6 +99,7 @@ def test_a_wrong_text_is_named_and_fails_the_command(run, monkeypatch):
         ("--json prompts.json", "did not write it"),
         ("--plot out.txt", "must name a .png or .svg"),
         ("--json missing/out.json", "not a folder"),
+        ("--drafter none", "is always measured"),
         ("--batch-size 0", "--batch-size must"),
         ("--seconds nan", "--seconds must"),
         ("--max-new-tokens 1", "--max-new-tokens must"),

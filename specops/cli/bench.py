@@ -56,7 +56,9 @@ class Progress:
 
 
 def run(args: argparse.Namespace) -> int:
-    options, names = Options.of(args), [*dict.fromkeys(args.drafter or ["auto"])]
+    # Plain decoding always takes part, so "none" is a contender only where it drafts from a corpus.
+    names = [name for name in dict.fromkeys(args.drafter or ["auto"]) if name != "none" or args.corpus]
+    options = Options.of(args)
     _check(args, names)
     prompts, in_file = sample(read_prompts(args.prompts), args.limit)
     check_model_name(args.model, args.device)
@@ -99,6 +101,8 @@ def sample(prompts: Iterator[Prompt], most: int) -> tuple[list[Numbered], int]:
 
 def _check(args: argparse.Namespace, names: list[str]) -> None:
     """Whatever can be refused is, before a minute is spent."""
+    if not names:
+        raise ValueError(f"--drafter none is {PLAIN}, which is always measured: name a drafter to compare with it")
     check_drafter_flags(names, args)
     whole_number("--batch-size", args.batch_size, 1, MOST_BATCH)
     whole_number("--limit", args.limit, 1, MOST_PROMPTS)
