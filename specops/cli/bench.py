@@ -172,6 +172,8 @@ def _measure(
         progress.cut += sum(result.finish_reason == "length" for result in latest.results[PLAIN])
         progress.first = progress.first or latest
         if (now := time.perf_counter()) - began >= args.seconds and len(comparison.rounds) >= LEAST_ROUNDS:
+            if conclusion(comparison)[0] == "cannot tell":
+                note("specops: time is up. More --seconds would give more rounds, and narrower intervals")
             return
         if now - shown >= PROGRESS_SECONDS:
             gains = ", ".join(f"{label(name)} {comparison.speedup(name)}" for name in comparison.others)

@@ -17,7 +17,7 @@ def add_bench_arguments(command: argparse.ArgumentParser) -> None:
 
     add = command.add_argument_group("measuring").add_argument
     add("--batch-size", type=int, default=1, metavar="N", help="prompts in a round; default: 1")
-    add("--seconds", type=float, default=60, metavar="S", help="no round starts later, once 3 are done; default: 60")
+    add("--seconds", type=float, default=90, metavar="S", help="no round starts later, once 3 are done; default: 90")
     add("--limit", type=int, default=2000, metavar="N", help="the most prompts to use; default: 2000")
     add("--show-answer", action="store_true", help="show which tokens of one answer were drafted and accepted")
     add("--json", type=Path, metavar="FILE", help="also write all figures to this .json file")
