@@ -45,7 +45,7 @@ def test_what_another_function_has_cached_is_not_used(change):
     model = adapted() if change == "adapter" else tiny(**ROTARY["dynamic"] if change == "rotary" else {})
     chat, prompt = first_turn(specops.Decoder(model, None))
     if change == "weights":
-        model.load_state_dict(tiny(seed=1).state_dict())
+        model.model.layers[0].self_attn.v_proj.weight.data.neg_()
     elif change == "adapter":
         model.disable_adapter_layers()
     elif change == "model":

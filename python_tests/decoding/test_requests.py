@@ -36,15 +36,12 @@ def test_each_request_has_its_own_length_and_says_why_it_ended(model):
     ]
 
 
-def test_a_cancelled_request_says_so(model):
-    decoder = specops.Decoder(model, None)
-    for request, _ in decoder.run(requests := decoder.admit(prompts(3, 5), 6)):
-        if request.index == 0:
-            request.room = 0
-    assert [(len(each.result.tokens), each.result.finish_reason) for each in requests] == [
-        (1, "cancelled"),
-        (6, "length"),
-    ]
+def test_a_cancelled_request_says_so_whether_it_ran_or_waited(model):
+    decoder = specops.Decoder(model, None, max_batch=2)
+    for _ in decoder.run(requests := decoder.admit(prompts(3, 5, 2), 6)):
+        requests[0].room = requests[2].room = 0
+    outcomes = [(len(each.result.tokens), each.result.finish_reason) for each in requests]
+    assert outcomes == [(1, "cancelled"), (6, "length"), (0, "cancelled")]
 
 
 def test_a_stop_string_ends_the_text_as_in_transformers_however_the_tokens_came(model):
@@ -78,12 +75,22 @@ def test_stop_strings_are_found_across_characters_that_tokens_split():
     tokenizer, rng = byte_tokenizer(extra_special_tokens=["<end>"]), random.Random(0)
     for _ in range(60):
         parts = rng.choices(["a", "é", "語", "🙂", "\n", "<end>"], k=14)
-        stop, tokens = "".join(parts[rng.randrange(12) :][:2]), tokenizer.encode(text := "".join(parts))
+        stop, tokens = "".join(parts[rng.randrange(12) :][:2]), tokenizer.encode("".join(parts))
         known, found = 0, None
         while not found:
             known, found = (end := known + rng.randint(1, 5)), first_stop(tokenizer, [stop], tokens[:end], known)
-        before = text[: text.index(stop)]
-        assert found == (len(tokenizer.encode(before + stop)), stop, before.replace("<end>", ""))
+        starts = ("".join(parts[:end]) for end in range(15))
+        read = next(each for each in starts if stop in each or stop in each.replace("<end>", ""))
+        before = (read if "<end>" in stop else read.replace("<end>", "")).removesuffix(stop)
+        assert found == (len(tokenizer.encode(read)), stop, before.replace("<end>", ""))
+
+
+def test_special_tokens_are_no_part_of_the_text_that_a_stop_string_is_sought_in():
+    tokenizer = byte_tokenizer(extra_special_tokens=["<end>"])
+    tokens = tokenizer.encode("a<end>be" + "<end>" * 20 + "nd!")
+    assert first_stop(tokenizer, ["end"], tokens[:4], 0) is None
+    for known in (0, 25):
+        assert first_stop(tokenizer, ["end", "!<end>"], tokens, known) == (26, "end", "ab")
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bamba"])
@@ -120,6 +127,15 @@ def test_samples_share_one_prefill_and_are_as_if_alone(model_type):
         (1, 0, 0),
     ]
     assert tokens_of(decoder.generate(batch, 6, temperature=1, seed=5)) == alone[::3]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bamba"])
+def test_samples_that_wait_for_room_share_it_too(model_type):
+    model, batch = tiny(model_type), prompts(21, 6)
+    expected = tokens_of(specops.Decoder(model, None).generate(batch, 4, temperature=1, n=5, seed=0))
+    with rows_read() as rows:
+        results = specops.Decoder(model, None, max_batch=2).generate(batch, 4, temperature=1, n=5, seed=0)
+    assert tokens_of(results) == expected and sum(rows) == 21 + 6 + 10 * 3
 
 
 def test_a_json_schema_holds_for_its_request_alone():

@@ -197,10 +197,10 @@ def test_a_hook_that_goes_by_place_is_refused_whenever_it_acts(rows, in_place):
 
     model.model.layers[0].register_forward_hook(steer)
     decoder = specops.Decoder(model)
-    assert tokens_of(decoder.generate([PROMPT] * 2, NEW)) == [PLAIN] * 2
+    assert tokens_of(decoder.generate([PROMPT, PROMPT[::-1]], NEW))[0] == PLAIN
     strength[0] = 1.0
     with pytest.raises(ValueError, match=r"the hook on model.layers.0 treats a token by its place"):
-        decoder.generate([PROMPT] * 2, NEW)
+        decoder.generate([PROMPT, PROMPT[::-1]], NEW)
 
 
 @pytest.mark.parametrize("rows", [slice(7, 8), slice(12, None)], ids=str)
@@ -222,10 +222,10 @@ def test_so_is_a_forward_or_a_global_hook_that_goes_by_a_place_past_the_probe(mo
         forward = (owner := mlp if way == "closure" else type(mlp)).forward
         monkeypatch.setattr(owner, "forward", lambda *args: steer(forward(*args)))
     decoder = specops.Decoder(model)
-    assert tokens_of(decoder.generate([PROMPT] * 2, NEW)) == [expected] * 2
+    assert tokens_of(decoder.generate([PROMPT, PROMPT[::-1]], NEW))[0] == expected
     strength[0] = 1.0
     with pytest.raises(ValueError, match=r"treats a token by its place among the others.*(layers.0|a global hook)"):
-        decoder.generate([PROMPT] * 2, NEW)
+        decoder.generate([PROMPT, PROMPT[::-1]], NEW)
 
 
 def test_a_hook_may_go_by_position_ids_and_one_that_only_looks_is_called_once():

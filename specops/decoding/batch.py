@@ -57,6 +57,8 @@ class Batch:
 
     def prefill(self, joining: list[Request]) -> Emitted:
         idle, joining = [each for each in joining if not each.room], [each for each in joining if each.room]
+        for request in idle:
+            request.finish("cancelled")  # unless it has a reason already
         if not joining:
             return [(request, []) for request in idle]
         began, session, is_first = time.perf_counter(), self.session, self.session.graphs is None

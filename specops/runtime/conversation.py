@@ -1,5 +1,8 @@
 """A text's cache, kept from one call to the next."""
 
+import weakref
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,31 @@ from specops.runtime.cache import Saved
 from specops.runtime.replayable import Snapshot
 from specops.runtime.session import Session, shared_length
 from specops.runtime.vision import Images
+
+
+class _Model(NamedTuple):
+    """All that a cache depends on besides its tokens."""
+
+    settings: Snapshot
+    checksums: list[int]  # of the weights: a write through `.data` leaves no other trace
+
+
+_models: weakref.WeakKeyDictionary[Session, _Model] = weakref.WeakKeyDictionary()
+
+
+def _model_of(session: Session) -> _Model:
+    """Once for a batch, as it reads every weight."""
+    if session not in _models:
+        settings = Snapshot(session.runner)
+        sums = [_checksum(tensor).to(session.device) for tensor in settings.tensors if type(tensor.data) is Tensor]
+        _models[session] = _Model(settings, torch.stack(sums).tolist())
+    return _models[session]
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    is_aligned = not (len(flat) % 8 or flat.storage_offset() % 8) and len(flat)
+    return (flat.view(torch.int64) if is_aligned else flat).sum()
 
 
 class Conversation:
@@ -19,7 +47,7 @@ class Conversation:
         self.tokens: list[int] = []  # that are cached
         self._images: Images | None = None
         self._cache = Saved({}, {})
-        self._model: tuple[Snapshot, list[int]] | None = None
+        self._model: _Model | None = None
         self._layers: list[int] = []  # that a drafter observes, and their states at those tokens
         self._hidden: Tensor | None = None
 
@@ -27,9 +55,8 @@ class Conversation:
         states = torch.cat(hidden) if hidden else None
         if states is not None:  # a stop string may have cut them short
             session.rollback(sequence, len(states))
-        tokens, snapshot = session.tokens[sequence].copy(), Snapshot(session.runner)
-        self._cache = session.cache.save(sequence, len(tokens))
-        self.tokens, self._images, self._model = tokens, session.images.get(sequence), (snapshot, _versions(snapshot))
+        self._cache = session.cache.save(sequence, len(tokens := session.tokens[sequence].copy()))
+        self.tokens, self._images, self._model = tokens, session.images.get(sequence), _model_of(session)
         self._layers, self._hidden = layers, states
 
     def restore(
@@ -52,10 +79,5 @@ class Conversation:
         seen = [each for each in seen if len(each.places)]
         if seen and (len(seen) < 2 or length in seen[0].places or not all(map(torch.equal, *seen))):
             return False
-        now = Snapshot(session.runner)
-        return self._model is not None and now.is_like(self._model[0]) and _versions(now) == self._model[1]
-
-
-def _versions(snapshot: Snapshot) -> list[int]:
-    """They count the writes to each weight."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in snapshot.tensors]
+        now, then = _model_of(session), self._model
+        return then is not None and now.settings.is_like(then.settings) and now.checksums == then.checksums

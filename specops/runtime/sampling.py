@@ -10,6 +10,7 @@ from typing import Any
 
 from specops._checks import amount, is_list, token_ids, whole_number
 from specops._library import MAX_POSITIONS
+from specops.runtime.chat import check_unicode
 
 MOST_BIASES = 1024  # as in verify
 MOST_LOGPROBS = 256  # as in token_logprobs
@@ -110,6 +111,7 @@ def _stop_strings(given: Any) -> tuple[str, ...]:
     if not fits or len(strings) > MOST_STOP_STRINGS:
         wanted = f"up to {MOST_STOP_STRINGS} strings of 1 to {LONGEST_STOP_STRING} characters"
         raise ValueError(f"stop_strings must be {wanted}, got {given!r:.80}")
+    check_unicode("".join(strings))
     return strings
 
 

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from specops.ops.verify import verify
 from specops.runtime.draft import DeviceDrafts, Draft, Tree, check_drafts, draft_distributions
 from specops.runtime.placing import place, rooted, sent, shifted
+from specops.runtime.prompts import read_prompts
 from specops.runtime.request import Request
 from specops.runtime.sampler import Sampler
 from specops.runtime.session import Session
@@ -34,7 +34,7 @@ def prefill(
     session: Session, requests: Sequence[Request], sampler: Sampler, verifier: Verifier | None = None, **options: Any
 ) -> StepResult:
     """Reads the requests' texts, and gives each its next token. `options` are `Session.sync`'s."""
-    logits, states = _read_texts(session, requests, options)
+    logits, states = read_prompts(session, requests, options)
     roots = [(request.tokens[-1:], [-1]) for request in requests]
     batch, usable = sent(session, roots), logits[:, : sampler.vocabulary]
     arguments = sampler.arguments(requests, batch[2], len(logits), roots)
@@ -103,33 +103,6 @@ def speculative_step(
         ]
         states = [*hidden.index_select(0, session.tensor([*itertools.chain(*joined)])).split([*map(len, joined)])]
     return StepResult(emitted, paths, logits, states, trees)
-
-
-def _read_texts(session: Session, requests: Sequence[Request], options: dict[str, Any]) -> tuple[Tensor, list[Tensor]]:
-    """The logits after each, and the hidden states of all its tokens. A watcher is shown every text in full."""
-    layers, is_watched = [*options.get("hidden", ())], bool(options.get("watcher"))
-    first_alike: dict[Any, Request] = {}
-    keys = (each.index if is_watched else (id(each.images), *each.tokens) for each in requests)
-    readers = [first_alike.setdefault(key, request) for key, request in zip(keys, requests, strict=True)]
-    read, earlier = [*first_alike.values()], []
-    for request in read:
-        session.rollback(request.index, 0)
-        kept = None if is_watched else request.conversation
-        earlier.append(kept.restore(session, request.index, request.tokens, request.images, layers) if kept else None)
-        request.result.cached_tokens = len(session.tokens[request.index])
-    texts, images = ({each.index: getattr(each, name) for each in read} for name in ("tokens", "images"))
-    logits, hidden, _ = session.sync(texts, images=images, **options)
-    new = [] if hidden is None else hidden.split([len(each.tokens) - each.result.cached_tokens for each in read])
-    states = [own if before is None else torch.cat([before, own]) for before, own in zip(earlier, new, strict=False)]
-    if len(read) == len(requests):
-        return logits, states
-    for request, reader in zip(requests, readers, strict=True):
-        if request is not reader:
-            session.fork(reader.index, request.index)
-            request.result.cached_tokens = len(request.tokens)
-    row_of = {index: row for row, index in enumerate(texts)}
-    rows = [row_of[reader.index] for reader in readers]
-    return logits.index_select(0, session.tensor(rows)), [states[row] for row in rows if states]
 
 
 def _verify(verifier: Verifier | None, requests: Sequence[Request]) -> Verifier:

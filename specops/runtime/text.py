@@ -1,11 +1,12 @@
 """The options that need a tokenizer: stop strings and JSON schemas."""
 
+import functools
 import json
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-CONTEXT = 4  # tokens that may decode otherwise at a window's start: part of a character, or a space
+CONTEXT = 4  # characters that may decode otherwise at a window's start: a part of one, or a space
 GRAMMAR_BYTES = 64 << 20  # of compiled schemas that are remembered
 
 _compilers: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
@@ -22,12 +23,29 @@ def decode(tokenizer: Any, tokens: Sequence[int], special: bool = False) -> str:
 
 
 def first_stop(tokenizer: Any, strings: Sequence[str], tokens: list[int], known: int) -> Stop | None:
-    """The first string that a token after the `known` ones completes, so that it does not matter how they came."""
-    start = max(known - max(len(string.encode()) for string in strings) - CONTEXT, 0)  # a token has at least a byte
+    """The first string that a token after the `known` ones completes, so that it does not matter how they came.
 
+    Special tokens count only for a string that spells one: "end" must not be found in "<|im_end|>".
+    """
+    kinds = [[each for each in strings if _spells_special(tokenizer, each) == special] for special in (False, True)]
+    found = (_first_stop(tokenizer, own, tokens, known, bool(special)) for special, own in enumerate(kinds) if own)
+    return min(filter(None, found), key=lambda stop: (stop.length, len(stop.text)), default=None)
+
+
+@functools.lru_cache(1024)
+def _spells_special(tokenizer: Any, string: str) -> bool:
+    tokens = tokenizer.encode(string, add_special_tokens=False)
+    return decode(tokenizer, tokens) != (whole := decode(tokenizer, tokens, special=True)) and string in whole
+
+
+def _first_stop(tokenizer: Any, strings: list[str], tokens: list[int], known: int, special: bool) -> Stop | None:
     def window(end: int) -> str:
-        return decode(tokenizer, tokens[start:end], special=True)
+        return decode(tokenizer, tokens[start:end], special)
 
+    needed = max(map(len, strings)) + CONTEXT
+    start = max(known - needed, 0)
+    while start and len(window(known)) < needed:
+        start = max(2 * start - known, 0)
     if not any(map(window(len(tokens)).__contains__, strings)):
         return None
     for length in range(known + 1, len(tokens) + 1):
