@@ -1,7 +1,7 @@
 """What users stored with a release opens, whole, in every later one.
 
 Commit 61c73b9 wrote the files in `stored`, and they must never be regenerated: if a test here fails, the code is wrong.
-A new version of a format adds files of its own beside them.
+A new format, such as that of `answers.jsonl`, or a new version of one, adds files of its own beside them.
 """
 
 import shutil
@@ -196,3 +196,12 @@ def test_results_are_drawn_and_outlast_another_run(monkeypatch):
         "| filters | 0.274 |",
     ]:
         assert row in before and row in after
+
+
+def test_a_killed_batch_job_resumes(command):
+    *whole, torn = Path("answers.jsonl").read_text().split("\n")
+    line = "generate --model model --prompts prompts.txt --output answers.jsonl --max-new-tokens 6 --system the"
+    command(line + " --temperature 0.5 --top-k 4 --seed 1 --stop sang --logit-bias 2=1 --logprobs 0")
+    lines = Path("answers.jsonl").read_text().splitlines()
+    assert len(whole) == 2 and lines[:2] == whole and lines[2].startswith(torn)
+    assert len(lines) == len(Path("prompts.txt").read_text().splitlines())

@@ -183,6 +183,7 @@ def test_a_bad_record_is_named_and_costs_only_itself(generate, python):
         "logit_bias[0] must be from": {"logit_bias": {"999": 1}},
         "stop_token_ids[0] must be from": {"stop_token_ids": [999]},
         "stop_strings must be": {"stop": [1]},
+        "not valid Unicode": {"stop": "\ud800"},
         "more than max_tokens": {"min_tokens": 99},
         "both max_tokens and max_new_tokens": {"max_tokens": 1, "max_new_tokens": 2},
         "top_logprobs needs logprobs": {"logprobs": False, "top_logprobs": 2},
@@ -210,6 +211,13 @@ def test_a_bad_flag_is_no_records_fault(generate):
     assert "--logprobs needs --output" in generate("--logprobs", 1, output=())[2]
     save([{"prompt": "a", "logprobs": True}])
     assert "logprobs need --output" in generate(output=())[2]
+
+
+def test_records_that_expect_sampling_are_told_once_that_there_is_none(generate):
+    save([{"prompt": "a", "n": 2, "temperature": 0}, "a", {"prompt": "a", "n": 2}, {"prompt": "a", "top_p": 0.5}])
+    err = generate(output=())[2]
+    assert err.count("greedy") == 1 and "line 3 has no temperature" in err
+    assert "greedy" not in generate("--temperature", 1, output=())[2]
 
 
 def test_an_answer_ends_with_the_context(answers):

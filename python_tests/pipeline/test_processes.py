@@ -97,8 +97,10 @@ def test_a_pipeline_outlasts_dropped_streams_and_nans_but_not_its_last_stage(sig
     decode(front)
     with pytest.raises(RuntimeError, match="has since started another"):
         next(dropped)
+    requests = front.admit([[1], [1]], 9, seed=[0, faults.LAST_NAN])
     with pytest.raises(FloatingPointError, match=r"the last stage \(last\) cannot go on with prompts\[1\]: NaN"):
-        front.generate([[1], [1]], 9, seed=[0, faults.LAST_NAN])
+        list(front.run(requests))
+    assert [(request.room, request.result.finish_reason) for request in requests] == [(0, "length"), (0, None)]
     answer = alone(Job(1, [1], 10, 4))
     assert [(r.tokens, r.steps) for r in front.generate([[1]] * 2, 9, stop_tokens=[answer[3]], seed=[0, 0])] == [
         (answer[:4], 3)

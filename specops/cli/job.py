@@ -24,6 +24,7 @@ from specops.runtime.request import Request
 
 BATCHES_AHEAD = 32  # of samples that may wait behind a slow answer. A kill loses them, so they are decoded again
 COUNTING_SECONDS = 3.0
+SAMPLING_OPTIONS = {"top_k", "top_p", "min_p", "seed", "n"}
 
 
 @contextlib.contextmanager
@@ -76,6 +77,7 @@ class Job:
         self._unwritten_samples = 0
         self._running: dict[int, tuple[Request, Answer, str]] = {}  # by the request's index, with its prompt's place
         self._unreadable: Exception | None = None
+        self._warned_of_greedy = False
 
     @property
     def status(self) -> int:
@@ -141,6 +143,11 @@ class Job:
         if prompt.fault:
             raise ValueError(f"{prompt.place}: {prompt.fault}")
         options = self.options.for_prompt(prompt, index)
+        # OpenAI's default temperature is 1, so such a record expects to be sampled.
+        asks_to_sample = "temperature" not in prompt.options and prompt.options.keys() & SAMPLING_OPTIONS
+        if asks_to_sample and options.lacks_temperature and not self._warned_of_greedy:
+            self._warned_of_greedy = True
+            note(f"specops: {prompt.place} has no temperature, so decoding is greedy. To sample, pass --temperature")
         if options.sampling.logprobs is not None and not self.output.takes_logprobs:
             raise ValueError(f"{prompt.place}: its logprobs need --output")
         if prompt.options.get("tools") and "tools" not in str(self.encoder.chat.templated.chat_template):

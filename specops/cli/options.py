@@ -54,10 +54,17 @@ class Options:
             logit_bias=args.logit_bias and dict(args.logit_bias),
             json_schema=None if args.json_schema is None else _read_schema(args.json_schema),
         )
-        filters = (args.top_k or 0) > 1 or args.top_p not in (None, 1) or args.min_p
-        if not args.temperature and (filters or args.seed or (args.n or 1) > 1):
+        options = cls(sampling, args.seed, tuple(args.stop_token or ()), args.ignore_eos)
+        if options.lacks_temperature:
             note("specops: decoding is greedy, so the other sampling flags do nothing. To sample, pass --temperature")
-        return cls(sampling, args.seed, tuple(args.stop_token or ()), args.ignore_eos)
+        return options
+
+    @property
+    def lacks_temperature(self) -> bool:
+        """Whether it is greedy, but has options that only sampling reads."""
+        own = self.sampling
+        filters = (own.top_k or 0) > 1 or own.top_p not in (None, 1) or own.min_p
+        return not own.temperature and bool(filters or self.seed or (own.n or 1) > 1)
 
     def for_prompt(self, prompt: Prompt, index: int) -> "Options":
         """With the record's own. The flag's seed gives each `index` its own stream, as one seed does in Python."""
