@@ -110,7 +110,7 @@ class Job:
             raise self._unreadable
 
     def _requests(self, engine: Any, batch_size: int) -> Iterator[Request | None]:
-        """None while the next must wait for running ones to end."""
+        """None while too many answers wait behind an unfinished one."""
         first_index = 0
         for index, prompt in self._readable():
             answer, requests = Answer(index, self.output.label(index, prompt)), []
@@ -120,10 +120,7 @@ class Job:
             except ValueError as error:
                 answer.error = str(error)
             answer.samples, first_index = [request.result for request in requests], first_index + len(requests)
-            # Samples share a prefill only if they join together.
-            while self._running and (
-                len(self._running) + len(requests) > batch_size or self._unwritten_samples >= BATCHES_AHEAD * batch_size
-            ):
+            while self._running and self._unwritten_samples >= BATCHES_AHEAD * batch_size:
                 yield None
             self._unwritten.append(answer)
             self._unwritten_samples += len(requests) or 1
