@@ -107,6 +107,15 @@ def test_a_probe_in_16_bits_allows_rounding_but_no_slight_mixing_of_rows(model_t
         specops.Session(model)
 
 
+def test_the_weights_that_a_tree_reads_grow_with_the_experts_that_it_touches():
+    assert specops.Session(tiny()).architecture.weights_read(64) == 1
+    model = tiny_model("granitemoe", num_local_experts=8, tie_word_embeddings=False)
+    read = specops.Session(model).architecture.weights_read
+    whole = sum(weight.numel() for name, weight in model.named_parameters() if "embed" not in name)
+    experts = sum(weight.numel() for name, weight in model.named_parameters() if "experts" in name)
+    assert 1 == read(1) < read(2) < read(8) < read(4096) == pytest.approx(whole / (whole - experts * 6 / 8))
+
+
 def cached_shapes(model):
     (session := specops.Session(model)).sync({0: PROMPT})
     return [tuple(cache.shape[2:]) for cache in session.cache.tensors()]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from specops._library import MAX_POSITIONS
 from specops.runtime import fused
-from specops.runtime.architecture import Architecture, AttentionLayer, check_model, unsupported, unwrapped
+from specops.runtime.architecture import Architecture, AttentionLayer, ExpertLayer, check_model, unsupported, unwrapped
 from specops.runtime.cache import Cache
 from specops.runtime.draft import MAX_NODES
 from specops.runtime.hooks import global_hooks, row_errors, user_hooks
@@ -123,6 +123,8 @@ def _probe(model: Any) -> Architecture:
     cache = survey.plan.cache
     sizes = sum(each[0, 0].nbytes for each in cache.tensors()), sum(each[0].nbytes for each in cache.states.values())
     found = Architecture(tuple(survey.found), survey.scanned > 0, expected.shape[1], is_proven, *sizes)
+    if survey.experts:
+        found = dataclasses.replace(found, experts=tuple(survey.experts), dense_bytes=_dense_bytes(runner))
     is_right = error.max() <= TOLERANCE
     if not is_right and not _is_float32(runner):
         moved = row_errors(errors(Pass(runner, plan(-1)))[0], logits, is_finite)
@@ -136,6 +138,18 @@ def _probe(model: Any) -> Architecture:
         if error.max() <= TOLERANCE or (not _is_float32(runner) and error.median() <= ROUGH_TOLERANCE):
             return quicker
     return found
+
+
+def _is_experts(module: Any) -> bool:
+    """Whether it goes through transformers' `ExpertsInterface`."""
+    return hasattr(type(module), "_apply_gate")
+
+
+def _dense_bytes(runner: Runner) -> int:
+    """Of the language model's weights, but for the experts and the tables that are only looked up."""
+    modules = {*runner.inner.get_decoder().modules(), runner.inner.get_output_embeddings()} - {None}
+    read = (each for each in modules if not _is_experts(each) and not isinstance(each, torch.nn.Embedding))
+    return sum(weight.nbytes for module in read for weight in module.parameters(recurse=False))
 
 
 def _is_float32(runner: Runner) -> bool:
@@ -178,6 +192,17 @@ class Survey(Pass):
         self.inputs: list[tuple[Tensor, Tensor]] = []  # each layer's keys and values
         self.is_waiting = False  # keys have gone to the cache, and attention is yet to come
         self.cached_window = 0  # of those keys, in the model's own cache
+        self.experts: list[ExpertLayer] = []
+        for module in filter(_is_experts, self.names):
+            self._replace(module, Survey._note_experts)
+
+    def _note_experts(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = [*args, *kwargs.values()][1]
+        weights = [weight for weight in module.parameters() if weight.dim() == 3]
+        if weights:
+            share = min(chosen.shape[-1] / len(weights[0]), 1.0)
+            self.experts.append(ExpertLayer(share, sum(weight.nbytes for weight in weights)))
+        return original(type(module).__call__)(module, *args, **kwargs)
 
     @functools.cached_property
     def windows(self) -> dict[int, int]:

@@ -17,6 +17,8 @@ REREADING_TYPES = ("phi3", "phimoe", "phi4_multimodal")
 FUSED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 # The attention implementations that are known to follow the model's masks and options, and nothing else.
 ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flash", "flex")
+# A tree's n rows touch as many experts as would n ** SPREAD rows that chose at random. Fitted on Granite 3.1 1B.
+SPREAD = 0.7
 
 
 class AttentionLayer(NamedTuple):
@@ -28,6 +30,13 @@ class AttentionLayer(NamedTuple):
     window: int
     chunk: int
     cached_values: int  # for each token
+
+
+class ExpertLayer(NamedTuple):
+    """One call of a layer's experts, of which only those that a row chose are read."""
+
+    share: float  # of the experts, that one row chooses
+    size: int  # of all of them, in bytes
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,18 @@ class Architecture:
     state_bytes: int = 0  # of a sequence's recurrent states
     fused: str | None = None  # the stack of layers that our kernels compute
     warmed: set[Any] = field(default_factory=set, compare=False)  # the padded sizes whose kernels are compiled
+    experts: tuple[ExpertLayer, ...] = ()
+    dense_bytes: int = 0  # of the weights that every pass reads
+
+    def weights_read(self, rows: int) -> float:
+        """The bytes of weights that a pass over a tree is expected to read, relative to those for one row."""
+        if not self.experts:
+            return 1.0
+        one, tree = (
+            self.dense_bytes + sum(size * (1 - (1 - share) ** draws) for share, size in self.experts)
+            for draws in (1, rows**SPREAD)
+        )
+        return tree / one
 
 
 def unsupported(name: str, reason: str) -> ValueError:
