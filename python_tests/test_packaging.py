@@ -51,7 +51,7 @@ def test_only_torch_is_required_and_each_extra_brings_its_package(metadata):
     assert names() == {"torch"}
     extras = {extra: names(extra) - names() for extra in metadata.get_all("Provides-Extra")}
     assert extras == {
-        "transformers": {"transformers", "ijson", "pillow", "cryptography"},
+        "transformers": {"transformers", "ijson", "rich", "pillow", "cryptography"},
         "flashinfer": {"flashinfer-python"},
         "grammar": {"xgrammar"},
         "triton": {"triton"},

@@ -149,9 +149,13 @@ def test_tetris_keeps_the_batchs_likeliest_guesses():
     assert len(lengths) > 2
 
 
-def play(controller, accept, seconds=lambda lengths: (0, 1), batch=1, first=False):
+def made_up(index):
+    return Request(index, [0] * 100, 1, 99, SamplingParams(), 0)
+
+
+def play(controller, accept, seconds=lambda lengths: (0, 1), batch=1, first=False, requests=()):
     """One step on made-up chains of 100 cached tokens each. Gives their lengths, and the guesses accepted of each."""
-    step = Step([Request(index, [0] * 100, 1, 99, SamplingParams(), 0) for index in range(batch)], first)
+    step = Step(requests or [*map(made_up, range(batch))], first)
     lengths = controller.limits(step).depths(batch)
     accepted = [min(accept(index), length) for index, length in enumerate(lengths)]
     chains, runs = [specops.Draft([0] * length) for length in lengths], [[0] * (count + 1) for count in accepted]
@@ -266,11 +270,13 @@ def test_bandits_learn_the_fastest_arm_of_each_batch_size(make):
 
 def test_thompson_goes_on_by_each_requests_posterior():
     controller, rng, accept = controllers.thompson(6, seed=2), random.Random(2), [geometric(0.2), geometric(0.95)]
-    seen = []
+    seen, posteriors, requests = [], [[1, 1], [1, 1]], [made_up(0), made_up(1)]
     for step in range(120):
-        if step % 60 == 0:
-            posteriors = [[1, 1], [1, 1]]
-        lengths, accepted = play(controller, lambda index: accept[index](index), batch=2, first=step % 60 == 0)
+        if joins := step == 60:  # the other keeps its own
+            posteriors[0], requests[0] = [1, 1], made_up(0)
+        lengths, accepted = play(
+            controller, lambda index: accept[index](index), batch=2, first=joins, requests=requests
+        )
         for posterior, length, count in zip(posteriors, lengths, accepted, strict=True):
             expected = 1
             while expected < 6 and rng.betavariate(*posterior) > rng.random():

@@ -1,5 +1,9 @@
 """A later turn reads only its new tokens, and gives the text that reading them all would."""
 
+import copy
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -40,18 +44,42 @@ def test_an_edited_history_is_read_from_where_it_differs(model_type, cached):
     assert (result.tokens, result.cached_tokens) == (greedy(model, prompt, 6), cached)
 
 
-@pytest.mark.parametrize("change", ["weights", "adapter", "model", "rotary"])
+@pytest.mark.parametrize("change", ["weights", "rows", "adapter", "model", "rotary"])
 def test_what_another_function_has_cached_is_not_used(change):
     model = adapted() if change == "adapter" else tiny(**ROTARY["dynamic"] if change == "rotary" else {})
     chat, prompt = first_turn(specops.Decoder(model, None))
     if change == "weights":
         model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    elif change == "rows":
+        (weight := model.model.layers[0].self_attn.v_proj.weight.data).copy_(weight.flip(0))
     elif change == "adapter":
         model.disable_adapter_layers()
     elif change == "model":
         model = tiny(seed=1)
     (result,) = specops.Decoder(model, None).generate([prompt], 6, conversation=chat)
     assert (result.tokens, result.cached_tokens) == (greedy(model, prompt, 6), 0)
+
+
+def test_weights_may_change_between_two_turns_of_one_run():
+    decoder, chat = specops.Decoder(model := tiny(), None, max_batch=1), specops.Conversation()
+
+    def turns():
+        yield from decoder.admit([FIRST], 2, conversation=chat)
+        model.load_state_dict(tiny(seed=1).state_dict())
+        yield from decoder.admit([FIRST + SECOND], 6, conversation=chat, first_index=1)
+
+    *_, (last, _) = decoder.run(turns())
+    assert (last.result.tokens, last.result.cached_tokens) == (greedy(model, FIRST + SECOND, 6), 0)
+
+
+def test_a_copy_branches_a_chat_and_holds_no_model():
+    chat, prompt = first_turn(decoder := specops.Decoder(model := tiny(), None))
+    results = [decoder.generate([prompt], 3, conversation=each)[0] for each in (copy.copy(chat), copy.deepcopy(chat))]
+    assert [each.cached_tokens for each in results] == [len(chat.tokens)] * 2 == [25] * 2
+    weight = weakref.ref(model.lm_head.weight)
+    del decoder, model
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_drafter_is_shown_the_hidden_states_of_earlier_turns_that_a_stop_string_has_cut():
@@ -75,7 +103,8 @@ def test_a_drafter_is_shown_the_hidden_states_of_earlier_turns_that_a_stop_strin
 def test_an_image_is_read_again_only_if_it_differs(is_same):
     decoder, chat = specops.Decoder(model := tiny_vision(), None), specops.Conversation()
     first = asked("<image>What?", picture(16, 16), do_image_splitting=False)
-    decoder.generate(first["input_ids"], 2, images=[first], conversation=chat)
+    decoder.generate(first["input_ids"], 2, images=[features := decoder.embed_images(first)], conversation=chat)
+    features.zero_()  # the caller's buffer
     pictures = picture(16, 16, seed=int(not is_same)), picture(16, 16, 2)
     second = asked("<image>What? And <image>?", *pictures, do_image_splitting=False)
     (result,) = decoder.generate(second["input_ids"], 6, images=[second], conversation=chat)

@@ -29,6 +29,7 @@ DRAFTERS = {
     "staged": lambda model, small: drafters.staged(small),
     "retrieval": lambda model, small: drafters.retrieval(drafters.Corpus(BATCH), small),
     "attended keys": lambda model, small: drafters.attended_keys(model, 8),
+    "staged, with attended keys": lambda model, small: drafters.staged(small, drafters.attended_keys(small, 8)),
     "an assistant's keys": lambda model, small: drafters.attended_keys(model, 8, assistant=small),
     "dynamic exit": lambda model, small: drafters.dynamic_exit(model),
     "dream": lambda model, small: DreamDrafter(model),
@@ -82,6 +83,17 @@ def test_a_drafter_with_start_and_no_join_gets_whole_batches():
         decoder = specops.Decoder(model, Released(small), max_batch=3, **options)
         assert tokens_of(decoder.generate(BATCH, None, SAMPLING, seed=range(6))) == alone(model)
     assert batches == [[0, 1, 2], [3, 4, 5]] * 2
+    specops.Decoder(model, Released(small)).generate([[1]] * 300, 1)
+    assert batches[4:] == [[*range(300)]]
+
+
+@pytest.mark.parametrize("name", ["only a root", "staged, with attended keys"])
+def test_a_drafter_that_has_nothing_to_rehearse_runs_on_a_gpu(name):
+    model, small = pair()
+    drafter = DRAFTERS[name](model, small) if name in DRAFTERS else specops.ModelDrafter(small, tree=[-1])
+    with pretended_gpu():
+        results = specops.Decoder(model, drafter, max_batch=2).generate(BATCH, None, SAMPLING, seed=range(6))
+    assert tokens_of(results) == alone(model)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bamba"])

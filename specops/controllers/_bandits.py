@@ -57,7 +57,8 @@ def exp3(arms: Sequence[Limits], *, reward: str = "speed", seed: int = 0) -> Con
 def thompson(max_depth: int = 8, *, seed: int = 0) -> Controller:
     """EESD's Thompson sampling: a chain goes on with a chance drawn from its request's posterior of acceptance."""
     max_depth, rng = whole_number("max_depth", max_depth, 1, MAX_DEPTH), _generator(seed)
-    posteriors: defaultdict[int, list[int]] = defaultdict(lambda: [1, 1])  # Beta
+    posteriors: dict[int, list[int]] = {}  # Beta, by the request's id
+    held: list[object] = []  # so that no other request can get one of those ids
     depths: list[int] = []
 
     def length(posterior: list[int]) -> int:
@@ -65,16 +66,18 @@ def thompson(max_depth: int = 8, *, seed: int = 0) -> Controller:
         return next((depth for depth in range(1, max_depth) if rng.betavariate(*posterior) <= rng.random()), max_depth)
 
     def limits(step: Step) -> Limits:
-        if step.first:
-            posteriors.clear()
-        depths[:] = [length(posteriors[request.index]) for request in step.requests]
+        running = {id(request): posteriors.get(id(request), [1, 1]) for request in step.requests}
+        posteriors.clear()
+        posteriors.update(running)
+        held[:] = step.requests
+        depths[:] = [length(posteriors[id(request)]) for request in step.requests]
         return Limits(depths, nodes=max(depths) + 1)
 
     def observe(outcome: Outcome) -> None:
         requests = outcome.step.requests
         for request, depth, draft, run in zip(requests, depths, outcome.drafts, outcome.emitted, strict=True):
-            posteriors[request.index][0] += max(len(run) - 1, 0)
-            posteriors[request.index][1] += len(run) <= min(depth, len(draft.tokens))
+            posteriors[id(request)][0] += max(len(run) - 1, 0)
+            posteriors[id(request)][1] += len(run) <= min(depth, len(draft.tokens))
 
     return Controller(limits, observe=observe, name="thompson")
 

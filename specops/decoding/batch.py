@@ -38,6 +38,7 @@ class Batch:
         self.most, self.cache_bytes = most, cache_bytes
         self.sampler, self.verifier = Sampler([], session.architecture.vocabulary, session.device), verifier
         self.running: list[Request] = []
+        self._has_started = False
         self._hidden: dict[int, list[Tensor]] = {}  # what the drafter has been shown of each conversation
 
     def admit(self, waiting: Queue) -> list[Request]:
@@ -61,13 +62,13 @@ class Batch:
             request.finish("cancelled")  # unless it has a reason already
         if not joining:
             return [(request, []) for request in idle]
-        began, session, is_first = time.perf_counter(), self.session, self.session.graphs is None
+        began, session = time.perf_counter(), self.session
         self.running += joining
         longest = max(len(request.tokens) + request.room for request in self.running)
         session.use_graphs(self.graphs, [request.likely_length for request in self.running], longest)
         session.cache.limit(self.cache_bytes, session.architecture, len(self.running))
         self.sampler.join(joining)
-        joins = self.drafter.can_join and not is_first
+        joins, self._has_started = self.drafter.can_join and self._has_started, True
         result = drafted_prefill(session, self.drafter, joining, self.sampler, self.verifier, joins)
         seconds = time.perf_counter() - began
         for request in joining:

@@ -24,7 +24,7 @@ from specops.runtime.step import Verifier
 from specops.runtime.vision import embed_images, place_images
 
 Runs = Iterator[tuple[int, list[int]]]  # a result's index, and new tokens of it
-UNLIMITED = 2**63 - 1
+MAX_BATCH, UNLIMITED = 256, 2**63 - 1
 
 
 class Decoder:
@@ -40,7 +40,7 @@ class Decoder:
         graphs: on a GPU, replays the model's passes as CUDA graphs wherever that is right. `decoder.graphs` counts the
             steps that were, and says why the others were not.
         tokenizer: the model's. Stop strings and JSON schemas need it, and with it each result has its `text`.
-        max_batch: the most requests that run at once. The others join as these end.
+        max_batch: the most requests that run at once; 256 by default. The others join as these end.
         cache_bytes: the most that the running requests' cache may take. By default, half of the memory that is left.
     """
 
@@ -53,13 +53,13 @@ class Decoder:
         share: bool = False,
         graphs: bool = True,
         tokenizer: Any = None,
-        max_batch: int = 256,
+        max_batch: int | None = None,
         cache_bytes: int | None = None,
     ) -> None:
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor has one
         if tokenizer is not None and not hasattr(self.tokenizer, "get_vocab"):
             raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
-        self.max_batch = whole_number("max_batch", max_batch, 1, UNLIMITED)
+        self.max_batch = MAX_BATCH if max_batch is None else whole_number("max_batch", max_batch, 1, UNLIMITED)
         self.cache_bytes = None if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 1, UNLIMITED)
         if not isinstance(graphs, bool):
             raise TypeError(f"graphs must be True or False, got {graphs!r}")
@@ -71,6 +71,8 @@ class Decoder:
         for layer in self._drafter.observed_layers:
             whole_number("each of observed_layers", layer, -self._runner.depth - 1, self._runner.depth)
         self._batch: object = None
+        # A drafter that takes no more once it has started gets a whole call, unless the caller has set a limit.
+        self._at_once = not self._drafter.can_join and max_batch is None and cache_bytes is None
 
     @property
     def vocabulary(self) -> int:
@@ -82,14 +84,14 @@ class Decoder:
         """A result for each prompt, or its `n` in a row. It takes `admit`'s arguments."""
         with self.lock:
             requests = self.admit(prompts, max_new_tokens, sampling, **options)
-            collections.deque(self.run(requests), 0)
+            collections.deque(self.run(requests, at_once=self._at_once), 0)
         return [request.result for request in requests]
 
     def stream(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int | None = None, sampling: Any = None, **options: Any
     ) -> Runs:
         """As `generate`, but yields (result's index, new tokens) after each pass."""
-        runs = self.run(self.admit(prompts, max_new_tokens, sampling, **options))
+        runs = self.run(self.admit(prompts, max_new_tokens, sampling, **options), at_once=self._at_once)
         return ((request.index, tokens) for request, tokens in runs if tokens)
 
     def embed_images(self, inputs: Any) -> Tensor:

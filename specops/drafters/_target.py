@@ -65,12 +65,19 @@ class TargetDrafter(ModelDrafter):
         return super()._make_reader() if self._has_assistant else TargetReader(self._session, self.graphs)
 
     def _draft(self, *arguments: Any) -> Sequence[Draft]:
-        self._reader.options = {"head": False, "skip": self._skip, "narrow": self._narrow}
+        self._aim_reader()
         return super()._draft(*arguments)
 
+    def _warm_up(self, requests: Sequence[Request]) -> None:
+        if requests[0].index in self._session.tokens:  # inside `staged`, nothing has been read yet
+            super()._warm_up(requests)
+
     def _rehearse(self, request: Request) -> None:
-        self._reader.options = {"head": False, "skip": self._skip, "narrow": self._narrow}
+        self._aim_reader()
         super()._rehearse(request)
+
+    def _aim_reader(self) -> None:
+        self._reader.options = {"head": False, "skip": self._skip, "narrow": self._narrow}
 
 
 class PartialDrafter(TargetDrafter):

@@ -63,7 +63,7 @@ class Drafter(abc.ABC):
         """A draft for each of the unfinished requests."""
 
     def prefetch(self, logits: Tensor) -> None:  # noqa: B027
-        """Gets `observe`'s logits before the step waits for the GPU, so that a copy to the host can share the wait."""
+        """Gets `observe`'s logits, maybe with padding after them, so that a copy to the host can share the one wait."""
 
     def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:  # noqa: B027
         """Each request's accepted nodes, before `observe`: 0 is its last token, and `i + 1` its draft's token `i`."""
@@ -198,7 +198,8 @@ def drafted_prefill(
         drafter.attach(session)
     options: dict[str, Any] = {"hidden": drafter.observed_layers, "watcher": drafter.observe_attention}
     result = prefill(session, requests, sampler, verifier, **options)
-    drafter.join(requests) if joins else drafter.start(requests)
+    tell = drafter.join if joins else drafter.start
+    tell(requests)
     if result.hidden:
         drafter.observe_hidden(requests, result.hidden)
     return result

@@ -23,6 +23,7 @@ from specops.drafters.steering import Steering
 from specops.drafters.translation import Translator, as_sequences
 from specops.ops.candidates import tree_merge, tree_select
 from specops.ops.warm_up import MAX_BATCH_SIZE, warm_up
+from specops.runtime import graphs
 from specops.runtime.admission import admit
 from specops.runtime.draft import DeviceDrafts, Draft, owners_of
 from specops.runtime.graphs import Graphs
@@ -122,32 +123,40 @@ class ModelDrafter(Drafter):
         self._reader, self._running = self._make_reader(), {}
         if self._translator:
             self._translator.settled.clear()
+        own = torch.arange(len(self._runner.head.weight))
+        self._proposed = own if self._shared is None else self._shared
+        # Sister models often pad their vocabularies to different sizes.
+        self._usable = (self._proposed >= 0) & ((self._proposed < requests[0].vocabulary) | self._by_text)
+        self._listed = self._usable if self._vocab is None else self._usable & torch.isin(own, self._vocab)
+        self._added: dict[int, Tensor] = {}  # the head's further rows for each request's text
+        self._allowed: dict[int, Tensor] = {}
         self.join(requests)
 
     def join(self, requests: Sequence[Request]) -> None:
         self._running |= {request.index: request for request in requests}
         self._reader.expect([request.likely_length for request in self._running.values()])
-        self._choose_head([*self._running.values()])
-        if self._warms_up:
+        self._choose_head(requests)
+        if self._warms_up and self._shape.depth:
             self._warm_up(requests)
 
-    def _choose_head(self, requests: Sequence[Request]) -> None:
-        own = torch.arange(len(self._runner.head.weight))
-        proposed = own if self._shared is None else self._shared
-        # Sister models often pad their vocabularies to different sizes.
-        usable, allowed = (proposed >= 0) & ((proposed < requests[0].vocabulary) | self._by_text), {}
-        if self._vocab is not None:
-            listed = usable & torch.isin(own, self._vocab)
-            by_group = {group: listed.clone() for group in {request.group for request in requests}}
-            for request in requests if self._prompt_tokens else ():
-                by_group[request.group] |= usable & torch.isin(own, torch.tensor(self._text_of(request)))
-            usable, size = torch.stack([*by_group.values()]).any(0), int(proposed.max()) + 1
-            for request in requests if self._prompt_tokens and len(by_group) > 1 else ():
-                allowed[request.index] = token_bits(proposed[by_group[request.group]].unique(), size).to(self._device)
-        if not usable.any():
+    def _choose_head(self, joining: Sequence[Request]) -> None:
+        for request in joining if self._vocab is not None and self._prompt_tokens else ():
+            tokens = torch.tensor(self._text_of(request)).unique()
+            tokens = tokens[tokens < len(self._usable)]
+            self._added[request.index] = tokens[self._usable[tokens] & ~self._listed[tokens]]
+        scored = self._listed.index_fill(0, torch.cat([*self._added.values()]), True) if self._added else self._listed
+        if not scored.any():
             raise ValueError("the draft model can propose nothing: none of the tokens that it scores is the target's")
-        rows, shared = (None if usable.all() else own[usable].to(self._device)), self._shared
-        self._head = Head(self._runner.head, rows, None if shared is None else shared.to(self._device), allowed)
+        is_mixed = len({request.group for request in self._running.values()}) > 1
+        if is_mixed and (new := self._added.keys() - self._allowed.keys()):  # each is offered only its own
+            size = int(self._proposed.max()) + 1
+            listed = token_bits(self._proposed[self._listed].unique(), size)
+            for index in new:
+                own = token_bits(self._proposed[self._added[index]].unique(), size)
+                self._allowed[index] = (listed | own).to(self._device)
+        rows = None if scored.all() else scored.nonzero()[:, 0].to(self._device)
+        shared = None if self._shared is None else self._shared.to(self._device)
+        self._head = Head(self._runner.head, rows, shared, self._allowed if is_mixed else {})
 
     def _warm_up(self, requests: Sequence[Request]) -> None:
         """Reads the prompts, and rehearses a draft to compile what it will need as the batch shrinks."""
@@ -166,8 +175,11 @@ class ModelDrafter(Drafter):
         for is_steered in {False, self._is_steered}:
             self._head.aim_at([request], not self._by_text, is_steered)
             shape, text = self._shape, {request.index: self._text_of(request)}
-            hidden = self._reader.rehearse(text, shape.depth, shape.slots)
-            reader: Any = BlankReader(hidden) if self.graphs.are_used else self._reader
+            if self.graphs.are_used:
+                hidden = self._head.weight.new_zeros(1, self._head.weight.shape[1])
+                reader: Any = BlankReader(hidden)
+            else:
+                hidden, reader = self._reader.rehearse(text, shape.depth, shape.slots), self._reader
             shape.grow(reader, self._head, hidden, shape.depth, None)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
@@ -186,14 +198,15 @@ class ModelDrafter(Drafter):
         for part, depths in (zip(*pairs, strict=True) for pairs in parts.values()):
             if any(depths) and self._adapt(part):
                 own = self._draft(part, [*depths], limits, controllers)
-                if len(part) == len(requests):  # unread, so that they can stay on the device
+                if len(part) == len(requests) and self._device.type in graphs.DEVICES:  # unread, they can stay there
                     return own
                 drafts |= dict(zip([each.index for each in part], own, strict=True))
         return [drafts.get(request.index, Draft()) for request in requests]
 
     def observe_end(self, request: Request) -> None:
         self._reader.release(request.index)
-        del self._running[request.index]
+        for by_request in (self._running, self._added, self._allowed):
+            by_request.pop(request.index, None)
         if self._translator:
             self._translator.settled.pop(request.index, None)
 

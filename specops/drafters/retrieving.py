@@ -57,7 +57,7 @@ class RetrievalDrafter(Wrapper):
         self.corpus._check_fits(requests[0].vocabulary)
         super().start(requests)
 
-    join = Wrapper.join
+    join = Wrapper.join  # beside `start`, this says that requests can join
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         own = super().propose(requests)

@@ -91,7 +91,7 @@ class _AttendedKeys(TargetDrafter):
         super().observe_end(request)
         self._rows.pop(request.index, None)
         for layer in self._layers:
-            del self._queries[request.index, layer]
+            self._queries.pop((request.index, layer), None)
 
     def _warm_up(self, requests: Sequence[Request]) -> None:
         self._reader.options = {"head": False}  # no pages have been chosen for these yet

@@ -59,6 +59,8 @@ def inner_layers(layers: int) -> range:
 class Recorder(NoDrafter):
     """Drafts nothing, so each step has a row for each request. `answers` are those of the last batch."""
 
+    can_join = False
+
     def __init__(self, model: Any) -> None:
         self.inner = inner_layers(admit(model).depth)
         self.observed_layers = [*self.inner, -1]

@@ -56,7 +56,7 @@ class Cache:
 
     def limit(self, size: int, architecture: Architecture, sequences: int) -> None:
         """Makes room for that many states, and lets the pages grow ahead of need only within `size` bytes."""
-        self._grow_slots(sequences)
+        self._grow_slots(sequences if architecture.state_bytes else 0)
         left = size - self.slot_count * architecture.state_bytes
         self.most_pages = left // max(PAGE_SIZE * architecture.token_bytes, 1)
 

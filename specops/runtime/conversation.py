@@ -1,7 +1,7 @@
 """A text's cache, kept from one call to the next."""
 
 import weakref
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,30 +11,29 @@ from specops.runtime.replayable import Snapshot
 from specops.runtime.session import Session, shared_length
 from specops.runtime.vision import Images
 
-
-class _Model(NamedTuple):
-    """All that a cache depends on besides its tokens."""
-
-    settings: Snapshot
-    checksums: list[int]  # of the weights: a write through `.data` leaves no other trace
+_fingerprints: weakref.WeakKeyDictionary[Session, tuple[list[int], Any]] = weakref.WeakKeyDictionary()
 
 
-_models: weakref.WeakKeyDictionary[Session, _Model] = weakref.WeakKeyDictionary()
+def _fingerprint(session: Session) -> Any:
+    """All that a cache depends on besides its tokens, in plain values.
 
-
-def _model_of(session: Session) -> _Model:
-    """Once for a batch, as it reads every weight."""
-    if session not in _models:
+    A write through `.data` leaves no trace but in the weights. They are read once for a batch, and after other writes.
+    """
+    writes = [0 if weight.is_inference() else weight._version for weight in session.model.parameters()]
+    if session not in _fingerprints or _fingerprints[session][0] != writes:
         settings = Snapshot(session.runner)
         sums = [_checksum(tensor).to(session.device) for tensor in settings.tensors if type(tensor.data) is Tensor]
-        _models[session] = _Model(settings, torch.stack(sums).tolist())
-    return _models[session]
+        _fingerprints[session] = writes, (settings.values, [*map(id, settings.objects)], torch.stack(sums).tolist())
+    return _fingerprints[session][1]
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    is_aligned = not (len(flat) % 8 or flat.storage_offset() % 8) and len(flat)
-    return (flat.view(torch.int64) if is_aligned else flat).sum()
+    """It depends on the order of a matrix's rows."""
+    rows = tensor.detach().flatten(0, -2) if tensor.dim() > 1 else tensor.detach().reshape(1, -1)
+    rows = rows.contiguous().view(torch.uint8)
+    is_aligned = rows.numel() and not (rows.shape[1] % 8 or rows.storage_offset() % 8)
+    sums = (rows.view(torch.int64) if is_aligned else rows).sum(1)
+    return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum()
 
 
 class Conversation:
@@ -47,7 +46,7 @@ class Conversation:
         self.tokens: list[int] = []  # that are cached
         self._images: Images | None = None
         self._cache = Saved({}, {})
-        self._model: _Model | None = None
+        self._model: Any = None
         self._layers: list[int] = []  # that a drafter observes, and their states at those tokens
         self._hidden: Tensor | None = None
 
@@ -56,7 +55,8 @@ class Conversation:
         if states is not None:  # a stop string may have cut them short
             session.rollback(sequence, len(states))
         self._cache = session.cache.save(sequence, len(tokens := session.tokens[sequence].copy()))
-        self.tokens, self._images, self._model = tokens, session.images.get(sequence), _model_of(session)
+        self.tokens, self._model, images = tokens, _fingerprint(session), session.images.get(sequence)
+        self._images = images and Images(images.places, images.features.clone())  # the caller may refill theirs
         self._layers, self._hidden = layers, states
 
     def restore(
@@ -79,5 +79,4 @@ class Conversation:
         seen = [each for each in seen if len(each.places)]
         if seen and (len(seen) < 2 or length in seen[0].places or not all(map(torch.equal, *seen))):
             return False
-        now, then = _model_of(session), self._model
-        return then is not None and now.settings.is_like(then.settings) and now.checksums == then.checksums
+        return _fingerprint(session) == self._model

@@ -70,7 +70,13 @@ class DeviceDrafts(Sequence[Draft]):
         return len(self.packed[2]) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        return (self.arrive(*receive(*self.packed)) if self.drafts is None else self.drafts)[index]
+        return self._on_host()[index]
+
+    def __setitem__(self, index: Any, draft: Any) -> None:
+        self._on_host()[index] = draft
+
+    def _on_host(self) -> list[Draft]:
+        return self.arrive(*receive(*self.packed)) if self.drafts is None else self.drafts
 
     def arrive(self, tokens: list[int], parents: list[int], bounds: list[int]) -> list[Draft]:
         self.drafts = [
@@ -105,7 +111,7 @@ def check_drafts(drafts: Sequence[Draft], count: int) -> None:
 
 def draft_distributions(drafts: Sequence[Draft], device: torch.device) -> dict[str, Any]:
     """`verify`'s arguments for the drafts that were sampled."""
-    if isinstance(drafts, DeviceDrafts):  # its rows are the step's
+    if isinstance(drafts, DeviceDrafts) and drafts.drafts is None:  # its rows are the step's
         return _drawn(*drafts.drawn_from) if drafts.drawn_from else {}
     sampled, rows, used = [], [], 0
     for draft in drafts:

@@ -30,8 +30,8 @@ class Placed(NamedTuple):
 def place(session: Session, requests: Sequence[Request], drafts: Sequence[Draft]) -> Placed:
     unread = [_catch_up(session, request) for request in requests]
     if isinstance(drafts, DeviceDrafts) and drafts.drafts is None and session.device.type in graphs.DEVICES:
-        is_plain = not (session.strict or any(unread) or any(request.grammar for request in requests))
-        if is_plain:
+        needs_host = session.strict or any(unread) or any(request.grammar for request in requests)
+        if not needs_host and drafts.packed[0].device == session.device:
             return _place_on_device(session, requests, drafts)
     trees = [rooted(session, request, draft) for request, draft in zip(requests, drafts, strict=True)]
     for row, (request, (tokens, _)) in enumerate(zip(requests, trees, strict=True)):

@@ -142,10 +142,10 @@ class Sampler:
     def _padded(self, rows: Iterable[Iterable[Any] | None], dtype: torch.dtype = torch.int64) -> Tensor:
         lists = [[*(row or ())] for row in rows]
         width = max(map(len, lists))
-        return torch.tensor([row + [-1] * (width - len(row)) for row in lists], dtype=dtype, device=self.device)
+        return send([row + [-1] * (width - len(row)) for row in lists], self.device, dtype)
 
     def _bits(self, tokens: Iterable[int] | None) -> Tensor:
-        return token_bits(torch.tensor([*{*(tokens or ())}], dtype=torch.int64, device=self.device), self.vocabulary)
+        return token_bits(send([*{*(tokens or ())}], self.device), self.vocabulary)
 
 
 def _own_logprobs(most: int, logprobs: list[float], tokens: list[list[int]], values: list[list[float]]) -> list[Any]:
