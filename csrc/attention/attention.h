@@ -104,6 +104,8 @@ struct TreeAttention {
   Scalars sinks, k_scale, v_scale;
   int q_heads, kv_heads, key_dim, value_dim;
   float scale, softcap;
+  // A row's bits then follow from its query and the keys that it sees alone: not from their slots, or the other rows.
+  bool is_invariant = false;
 };
 
 template <Isa>

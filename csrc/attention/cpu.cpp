@@ -84,7 +84,7 @@ void tree_attention(const TreeAttention& args) {
   // Last first: a causal chain's later blocks are the longest.
   for (int64_t index = int64_t(jobs.size()) - 1; index >= 0; --index) {
     Job& job = jobs[index];
-    job.splits = count_splits(cost(job), total, job.reach.count(), job.block.rows);
+    job.splits = args.is_invariant ? 1 : count_splits(cost(job), total, job.reach.count(), job.block.rows);
     for (int64_t split = 0; split < job.splits; ++split) tasks.push_back({index, split});
     most_rows = greater(most_rows, job.block.rows);
     if (job.splits == 1) continue;

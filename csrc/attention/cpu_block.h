@@ -37,20 +37,27 @@ class BlockAttention : BlockScores {
   }
 
   // Both softmaxes turn scores into weights in place, and rescale a row's earlier sums when its top score rises.
+  //
+  // An invariant row must not show where its tiles end. So its sum goes key by key, its top is an even integer, and its
+  // scores are multiples of 2^-17: their differences from the top are then exact, and so is a rescaling.
+  template <bool kInvariant>
   void softmax_wide(int count) {
     for (int row = 0; row < width_; row += kLanes) {
       float* scores = panel(scores_, kTileKeys, row);
       const Floats old_top = load(partial_.tops() + row);
       Floats top = old_top, sum{};
       for (int key = 0; key < count; ++key) top = vmax(load(scores + key * kOuterWidth), top);
+      if (kInvariant) top = top * top < 0x1p44f ? top + 0x1.8p24f - 0x1.8p24f : top;
+      const Floats factor = vexp2(old_top - top), earlier = load(partial_.sums() + row) * factor;
+      if (kInvariant) sum = earlier;
       _Pragma("GCC unroll 4") for (int key = 0; key < count; ++key) {
-        const Floats weight = vexp2(load(scores + key * kOuterWidth) - top);
+        const Floats score = load(scores + key * kOuterWidth);
+        const Floats weight = vexp2((kInvariant ? score + 192.0f - 192.0f : score) - top);
         store(scores + key * kOuterWidth, weight);
         sum += weight;
       }
-      const Floats factor = vexp2(old_top - top);
       store(partial_.tops() + row, top);
-      store(partial_.sums() + row, load(partial_.sums() + row) * factor + sum);
+      store(partial_.sums() + row, kInvariant ? sum : earlier + sum);
       for_each_bit(lane_bits(top > old_top), [&](int lane) {
         if (row + lane < block_.rows) rescale(row + lane, factor[lane]);
       });
@@ -121,7 +128,11 @@ class BlockAttention : BlockScores {
 
   void attend(const Keys& keys, const Keys& next) {
     score_tile(keys, {keys.v, 0, args_.value_dim * float_bytes(args_.v_cache.type)});
-    wide_ ? softmax_wide(keys.count) : softmax_narrow(keys.count);
+    if (args_.is_invariant) {
+      softmax_wide<true>(keys.count);
+    } else {
+      wide_ ? softmax_wide<false>(keys.count) : softmax_narrow(keys.count);
+    }
     weigh_values(keys, keys_ahead(keys, next));
   }
 

@@ -47,7 +47,7 @@ class BlockScores {
 
   void start(const Block& block, int head) {
     block_ = block, head_ = head;
-    wide_ = block.rows > kDotRows;
+    wide_ = block.rows > kDotRows || args_.is_invariant;
     width_ = int(round_up(block.rows, kLanes));
     load_queries();
     find_reach();

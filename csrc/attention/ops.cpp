@@ -53,11 +53,25 @@ struct TreeAttentionOp : Call {
   }
 };
 
-const Define<TreeAttentionOp> tree_attention(
+// Private to specops/runtime/plan.py. A quantised product rounds its input, which would magnify a last bit's
+// difference.
+struct InvariantAttentionOp : TreeAttentionOp {
+  static constexpr const char* kName = "_invariant_attention";
+  using TreeAttentionOp::TreeAttentionOp;
+
+  void check() {
+    if (device.is_cuda()) q.refuse("must be on the CPU, got ", device.name());
+    TreeAttentionOp::check();
+    args.is_invariant = true;
+  }
+};
+
+constexpr const char* kParameters =
     "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor prefix_lens, Tensor cu_nodes, "
     "Tensor? mask=None, *, float? scale=None, int window=0, float softcap=0.0, Tensor? sinks=None, "
-    "Tensor? k_scale=None, Tensor? v_scale=None, Tensor? chain=None, int keep_first=0, Tensor? windows=None",
-    "(Tensor out, Tensor lse)", /*cuda_in_python=*/true);
+    "Tensor? k_scale=None, Tensor? v_scale=None, Tensor? chain=None, int keep_first=0, Tensor? windows=None";
+const Define<TreeAttentionOp> tree_attention(kParameters, "(Tensor out, Tensor lse)", /*cuda_in_python=*/true);
+const Define<InvariantAttentionOp> invariant_attention(kParameters, "(Tensor out, Tensor lse)");
 
 }  // namespace
 }  // namespace specops

@@ -5,6 +5,10 @@
 #include <stdexcept>
 #include <string>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace specops {
 namespace {
 
@@ -38,6 +42,7 @@ int find(const std::string& name) {
 }
 
 std::atomic<int> chosen{-1};
+std::atomic<bool> allows_byte_dots{true};
 
 // The choices that depend on this were timed on Zen 5, and not on Intel's cores.
 bool is_amd() {
@@ -57,6 +62,18 @@ bool has_fast_pairs() {
   return true;
 #elif defined(__x86_64__)
   return __builtin_cpu_supports("avx512bf16") && is_amd();
+#else
+  return false;
+#endif
+}
+
+bool has_byte_dots() {
+#if defined(__x86_64__)
+  return allows_byte_dots && __builtin_cpu_supports("avx512vnni");
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return allows_byte_dots;
+#elif defined(__linux__)
+  return allows_byte_dots && getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #else
   return false;
 #endif
@@ -88,6 +105,9 @@ extern "C" bool specops_force_isa(const char* name) {
   if (isa >= 0) specops::chosen = isa;
   return isa >= 0;
 }
+
+// So that the tests reach the kernels for CPUs that have none.
+extern "C" void specops_allow_byte_dots(bool allowed) { specops::allows_byte_dots = allowed; }
 
 // Null if SPECOPS_ISA is invalid.
 extern "C" const char* specops_active_isa() {

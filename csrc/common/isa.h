@@ -16,6 +16,9 @@ bool streams_to_first_level();
 // Whether the AVX-512 kernels should multiply bfloat16 in pairs.
 bool has_fast_pairs();
 
+// Whether the CPU has a dot product of bytes: AVX-512's VNNI, or NEON's.
+bool has_byte_dots();
+
 // Calls `kernel` with the active instruction set as a compile-time constant.
 template <class Kernel>
 void with_isa(Kernel kernel) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <new>
+#include <vector>
 
 namespace specops {
 
@@ -38,6 +39,23 @@ template <class Body>
 void for_each_task(int64_t count, bool worth_threads, Body body) {
   share_tasks(count, worth_threads, [&](TaskQueue& queue) {
     for (int64_t task; queue.take(task);) body(task);
+  });
+}
+
+// For tasks that stream through memory. A thread goes through a run of its own in order, and then helps with the
+// next few: cores differ in speed.
+template <class Body>
+void for_each_in_runs(int64_t count, bool worth_threads, Body body) {
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> taken{0};
+  };
+  const int64_t runs = worth_threads ? thread_count() : 1;
+  std::vector<Cursor> cursors(runs);
+  for_each_task(runs, worth_threads, [&](int64_t own) {
+    for (int64_t turn = 0; turn < runs && turn < 4; ++turn) {
+      const int64_t run = (own + turn) % runs, begin = count * run / runs, end = count * (run + 1) / runs;
+      for (int64_t task; (task = begin + cursors[run].taken.fetch_add(1, std::memory_order_relaxed)) < end;) body(task);
+    }
   });
 }
 

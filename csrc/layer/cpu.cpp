@@ -23,10 +23,27 @@ void normalise(const RmsNorm& norm, const float* from, int64_t width, float* to)
   for (at = 0; at < width; ++at) to[at] = from[at] * scale * norm.weight[at];
 }
 
-void project(const Projection& by, const float* x, int64_t rows, float* out) {
+struct Projected {
+  const Projection& by;
+  float* out;
+};
+
+// Of the same rows. Quantised weights go together, so that the rows are rounded once, and the threads started once.
+void project(const float* x, int64_t rows, std::initializer_list<Projected> parts) {
+  const int64_t inputs = parts.begin()->by.inputs;
   std::vector<const float*> starts(rows);
-  for (int64_t row = 0; row < rows; ++row) starts[row] = x + row * by.inputs;
-  linear_cpu<kIsa>({starts.data(), by.weight, false, by.bias, out, rows, by.inputs, by.outputs});
+  for (int64_t row = 0; row < rows; ++row) starts[row] = x + row * inputs;
+  for (const auto& [by, out] : parts) {
+    if (!by.quantized) linear_cpu<kIsa>({starts.data(), by.weight, false, by.bias, out, rows, inputs, by.outputs});
+  }
+  for (const int bits : {8, 4}) {
+    std::vector<QuantizedProduct> products;
+    for (const auto& [by, out] : parts) {
+      if (by.quantized.bits == bits) products.push_back({by.quantized, by.bias, out});
+    }
+    if (!products.empty())
+      quantized_linear_cpu<kIsa>({starts.data(), rows, inputs, products.data(), int(products.size())});
+  }
 }
 
 void rotate(float* head, const float* cos, const float* sin, int64_t half) {
@@ -42,7 +59,8 @@ void before_attention(const BeforeAttention& args) {
   const Scratch normed(args.rows * width);
   for_each_row(args.rows, width,
                [&](int64_t row) { normalise(args.norm, args.x + row * width, width, normed + row * width); });
-  for (int part = 0; part < 3; ++part) project(args.projections[part], normed, args.rows, args.out[part]);
+  const Projection* by = args.projections;
+  project(normed, args.rows, {{by[0], args.out[0]}, {by[1], args.out[1]}, {by[2], args.out[2]}});
   for_each_row(args.rows, args.projections[0].outputs, [&](int64_t row) {
     for (int part = 0; part < 2; ++part) {
       const int64_t outputs = args.projections[part].outputs;
@@ -62,7 +80,7 @@ void add(const float* from, int64_t count, float* to) {
 void after_attention(const AfterAttention& args) {
   const int64_t rows = args.rows, width = args.output.outputs, inner = args.gate.outputs;
   if (args.attended) {
-    project(args.output, args.attended, rows, args.out);
+    project(args.attended, rows, {{args.output, args.out}});
   } else {
     std::fill_n(args.out, rows * width, 0.0f);
   }
@@ -72,14 +90,13 @@ void after_attention(const AfterAttention& args) {
     add(args.x + row * width, width, args.out + row * width);
     normalise(args.norm, args.out + row * width, width, narrow + row * width);
   });
-  project(args.gate, narrow, rows, gates);
-  project(args.up, narrow, rows, ups);
+  project(narrow, rows, {{args.gate, gates}, {args.up, ups}});
   for_each_row(rows, inner, [&](int64_t row) {
     int64_t at = row * inner;
     for (; at + kLanes <= (row + 1) * inner; at += kLanes) store(ups + at, vsilu(load(gates + at)) * load(ups + at));
     for (; at < (row + 1) * inner; ++at) ups[at] *= vsilu(splat(gates[at]))[0];
   });
-  project(args.down, ups, rows, narrow);
+  project(ups, rows, {{args.down, narrow}});
   add(narrow, rows * width, args.out);
 }
 

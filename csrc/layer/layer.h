@@ -2,6 +2,7 @@
 #pragma once
 
 #include "linear/linear.h"
+#include "weights/weights.h"
 
 namespace specops {
 
@@ -12,6 +13,7 @@ struct RmsNorm {
 
 struct Projection {
   FloatRows weight;
+  QuantizedWeight quantized;  // in its place
   Scalars bias;
   int64_t inputs, outputs;
 };

@@ -1,6 +1,7 @@
 // Private to specops/runtime/fused.py.
 #include "common/call.h"
 #include "layer/layer.h"
+#include "weights/checks.h"
 
 namespace specops {
 namespace {
@@ -27,8 +28,9 @@ struct LayerCall : Call {
   }
 
   static Projection projection(const Tensor& weight, int64_t inputs, int64_t outputs = -1) {
+    if (is_quantized(weight)) return {{}, quantized_weight_of(weight, inputs, outputs), {}, inputs, weight.size(0)};
     weight.has_shape({{"N", outputs}, {"K", inputs}}).is_float().has_contiguous_rows();
-    return {weight.rows(), {}, inputs, weight.size(0)};
+    return {weight.rows(), {}, {}, inputs, weight.size(0)};
   }
 
  private:

@@ -1,12 +1,12 @@
+#include <memory>
 #include <vector>
 
+#include "lm_head/cpu_quantized.h"
 #include "lm_head/cpu_scores.h"
 #include "lm_head/cpu_summary.h"
 
 namespace specops::SPECOPS_ISA {
 namespace {
-
-constexpr int kMostQueries = 96;  // at a time, which bounds the workspace
 
 // The next candidates that any of some queries scores. The others' rows are never read.
 struct Block {
@@ -14,6 +14,7 @@ struct Block {
   int candidates[kBlock];
   uint32_t tokens[kBlock] = {};
   float scales[kBlock] = {}, biases[kBlock] = {};
+  int64_t indices[kBlock];  // of the rows
   const char* rows[kBlock];
   uint32_t scored[kMostQueries];  // by query, a bit a candidate
 
@@ -27,7 +28,8 @@ struct Block {
         scored[query] |= uint32_t(allows) << count, wanted |= allows;
       }
       if (!wanted) continue;
-      candidates[count] = candidate, tokens[count] = uint32_t(token), rows[count] = args.weight(row);
+      candidates[count] = candidate, tokens[count] = uint32_t(token), indices[count] = row,
+      rows[count] = args.weight(row);
       scales[count] = args.scale.get(row, 1), biases[count++] = args.bias.get(row, 0);
     }
     if (!args.allowed) std::fill_n(scored, queries, uint32_t((1ull << count) - 1));
@@ -39,15 +41,18 @@ struct Block {
 class QueryGroup {
  public:
   QueryGroup(const LmHead& args, int64_t first)
-      : args_(args),
-        first_(first),
-        queries_(args.hidden, first, int(lesser<int64_t>(kMostQueries, args.queries - first)), args.depth,
-                 args.weight.type, args.rows_by_query ? 1 : kPassQueries) {
-    for (int query = 0; query < queries_.count; ++query) temperings_.emplace_back(args, first + query);
+      : args_(args), first_(first), count_(int(lesser<int64_t>(kMostQueries, args.queries - first))) {
+    if (args.quantized) {
+      rounded_ = std::make_unique<RoundedQueries>(args, first, count_);
+    } else {
+      packed_ = std::make_unique<PackedQueries>(args.hidden, first, count_, args.depth, args.weight.type,
+                                                args.rows_by_query ? 1 : kPassQueries);
+    }
+    for (int query = 0; query < count_; ++query) temperings_.emplace_back(args, first + query);
   }
 
   void run() {
-    const int count = queries_.count, lists = args_.rows_by_query ? count : 1;
+    const int count = count_, lists = args_.rows_by_query ? count : 1;
     const bool threaded = args_.candidates * args_.depth * (count + 3) > 1 << 19;
     // More tasks than threads, as `allowed` makes ranges unequal.
     const int64_t wanted = threaded ? ceil_div(4 * thread_count(), lists) : 1;
@@ -69,17 +74,23 @@ class QueryGroup {
 
  private:
   void summarise(int first, int count, int candidate, int end, Summary* summaries) const {
-    const int passes = int(ceil_div(count, queries_.a_pass));
-    float scores[kPassQueries * kBlock] = {};
+    const int a_pass = rounded_ ? count : packed_->a_pass, passes = int(ceil_div(count, a_pass));
+    float scores[kMostQueries * kBlock];
+    std::fill_n(scores, a_pass * kBlock, 0.0f);
     Block blocks[2], *now = &blocks[0], *next = &blocks[1];
     for (now->fill(args_, first_ + first, count, candidate, end); now->count; std::swap(now, next)) {
       next->fill(args_, first_ + first, count, candidate, end);
       for (int pass = 0; pass < passes; ++pass) {
-        const int start = first + pass * queries_.a_pass, in_pass = queries_.in_pass(start);
+        const int start = first + pass * a_pass, in_pass = lesser(a_pass, first + count - start);
         const uint32_t* scored = now->scored + (start - first);
         if (std::all_of(scored, scored + in_pass, std::logical_not<>())) continue;
-        score_pass(args_.weight.type, queries_, start, {now->rows, next->rows, now->count}, next->count ? pass : -1,
-                   passes, scores);
+        if (rounded_) {
+          rounded_->score(start, in_pass, {now->indices, size_t(now->count)}, {next->indices, size_t(next->count)},
+                          scores);
+        } else {
+          score_pass(args_.weight.type, *packed_, start, {now->rows, next->rows, now->count}, next->count ? pass : -1,
+                     passes, scores);
+        }
         for (int i = 0; i < in_pass; ++i) {
           const Tempering& tempering = temperings_[start + i];
           for (int j = 0; j < kBlock; j += kLanes) {
@@ -95,7 +106,9 @@ class QueryGroup {
 
   const LmHead& args_;
   const int64_t first_;
-  const PackedQueries queries_;
+  const int count_;
+  std::unique_ptr<PackedQueries> packed_;
+  std::unique_ptr<RoundedQueries> rounded_;  // in their place, for a quantised head
   std::vector<Tempering> temperings_;
 };
 

@@ -6,7 +6,8 @@
 
 namespace specops::SPECOPS_ISA {
 
-constexpr int kBlock = 32;  // rows
+constexpr int kBlock = 32;        // rows
+constexpr int kMostQueries = 96;  // at a time, which bounds the workspace
 // Against two rows, each widened weight serves this many queries from the registers.
 constexpr int kPassQueries = kRegisters == 32 ? 12 : 6;
 constexpr int kPanelBytes = 24 << 10;  // of queries, which stay in the first-level cache while a block goes by

@@ -3,6 +3,7 @@
 
 #include "common/isa.h"
 #include "common/views.h"
+#include "weights/weights.h"
 
 namespace specops {
 
@@ -23,6 +24,7 @@ struct LmHead {
   float *out_logprobs, *out_lse;
   float *out_entropy, *out_noise;  // optional
   int64_t entropy_stride, noise_strides[2];
+  QuantizedWeight quantized;  // in the place of `weight`
 
   int64_t row(int64_t query, int candidate) const { return rows ? rows(query, candidate) : candidate; }
   int64_t token(int64_t row) const { return row >= 0 && token_ids ? token_ids(row) : row; }

@@ -2,6 +2,7 @@
 #include "common/call.h"
 #include "lm_head/lm_head.h"
 #include "sampling/sampler.h"
+#include "weights/checks.h"
 
 namespace specops {
 namespace {
@@ -13,7 +14,7 @@ struct LmHeadTopkOp : Call {
   using Call::Call;
 
   Tensor hidden = tensor("hidden");  // [M, H]
-  Tensor weight = tensor("weight");  // [R, H]
+  Tensor weight = tensor("weight");  // [R, H], or quantised
   int64_t k = integer();
   Tensor rows = optional_tensor("rows");            // [S] or [M, S]
   Tensor token_ids = optional_tensor("token_ids");  // [R], as are the next two
@@ -40,13 +41,17 @@ struct LmHeadTopkOp : Call {
   }
 
   void check_head() {
-    weight.has_shape({{"R"}, {"H", args.depth}})
-        .has_type({Dtype::float32, Dtype::bfloat16, Dtype::float16, Dtype::float8, Dtype::int8})
-        .has_contiguous_rows()
-        .has_size_between(0, "rows", 1, kMaxVocabulary);
-    args.weight = weight.rows();
+    if (is_quantized(weight)) {
+      args.quantized = quantized_weight_of(weight, args.depth);
+    } else {
+      weight.has_shape({{"R"}, {"H", args.depth}})
+          .has_type({Dtype::float32, Dtype::bfloat16, Dtype::float16, Dtype::float8, Dtype::int8})
+          .has_contiguous_rows();
+      if (!scale && weight.element_bytes() == 1) scale.refuse("must be given with an 8-bit weight, got None");
+      args.weight = weight.rows();
+    }
+    weight.has_size_between(0, "rows", 1, kMaxVocabulary);
     const Dim all_rows{"R", weight.size(0)}, queries{"M", args.queries};
-    if (!scale && weight.element_bytes() == 1) scale.refuse("must be given with an 8-bit weight, got None");
     args.scale = scale.has_shape({all_rows}).is_float().scalars();
     args.bias = bias.has_shape({all_rows}).is_float().scalars();
     args.token_ids = token_ids.has_shape({all_rows}).is_index().indices();

@@ -3,5 +3,5 @@
 # All at once, as the compiler's rules are made from the whole table.
 from specops.ops import (  # noqa: F401, I001
     attention, candidates, conv, delta, kv_cache, layers, linear, lm_head, loss, mass, quantized, relaxed, sampling,
-    ssm, tree, verify,
+    ssm, tree, verify, weights,
 )  # fmt: skip

@@ -52,6 +52,17 @@ def tree_attention(
 
 
 @op_from_fake()
+def _invariant_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, prefix_lens: Tensor, cu_nodes: Tensor,
+    mask: Tensor | None = None, *, scale: float | None = None, window: int = 0, softcap: float = 0.0,
+    sinks: Tensor | None = None, k_scale: Tensor | None = None, v_scale: Tensor | None = None,
+    chain: Tensor | None = None, keep_first: int = 0, windows: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`tree_attention` on the CPU, with a row's bits the same in any tree or batch that shows it the same keys."""
+    return q.new_empty((*q.shape[:2], v_cache.shape[3])), floats(q, *q.shape[:2])
+
+
+@op_from_fake()
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Joins attention over separate sets of keys into attention over all of them.
 

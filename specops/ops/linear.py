@@ -10,7 +10,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     Args:
         x: float32 `[..., K]`.
-        weight: `[N, K]` of any float type. Either stride may be the one that is 1.
+        weight: `[N, K]` of any float type. Either stride may be the one that is 1. Or a result of
+            `quantize_weight`: `x` is then rounded to 8 bits in groups, and a row's result depends on that row alone.
         bias: `[N]`.
 
     Returns:

@@ -25,11 +25,11 @@ def lm_head_topk(
 
     Args:
         hidden: `[M, H]`.
-        weight: `[R, H]`, of any float type, float8_e4m3fn or int8.
+        weight: `[R, H]`, of any float type, float8_e4m3fn or int8. On the CPU, also a result of `quantize_weight`.
         k: up to 64.
         rows: the rows to score, read in place: `[S]` for all queries, or `[M, S]` padded with -1.
         token_ids: `[R]`, each row's token, for a head that is already reduced. A row with -1 is not scored.
-        bias, scale: `[R]`. A score is `scale * (hidden @ row) + bias`. An 8-bit weight needs `scale`.
+        bias, scale: `[R]`. A score is `scale * (hidden @ row) + bias`. An 8-bit `[R, H]` needs `scale`.
         allowed: int32 `[M, words]`, a bit a token. A query scores only its own.
         temperature: `[M]`, divides the scores. 0 counts as 1, with no noise.
         seeds, positions: `[M]`. With them, tokens are ranked under the noise that `verify` gives that position.

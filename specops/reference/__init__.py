@@ -15,6 +15,7 @@ from specops.reference.sampling import draw_children, token_logprobs
 from specops.reference.ssm import ssm_commit, ssm_commit_scan, ssm_tree_scan
 from specops.reference.tree import gather_path, tree_mask
 from specops.reference.verify import verify
+from specops.reference.weights import dequantize_weight, quantize_weight
 
 __all__ = [
     "attention_mass",
@@ -23,6 +24,7 @@ __all__ = [
     "delta_commit",
     "delta_commit_scan",
     "delta_tree_scan",
+    "dequantize_weight",
     "distill_loss",
     "draw_children",
     "gather_path",
@@ -32,6 +34,7 @@ __all__ = [
     "linear",
     "lm_head_topk",
     "merge_attention",
+    "quantize_weight",
     "quantized_attention",
     "ssm_commit",
     "ssm_commit_scan",

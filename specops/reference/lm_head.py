@@ -6,6 +6,7 @@ from torch import Tensor
 from specops.reference import noise as randomness
 from specops.reference._shared import best, checked, unpack_bits
 from specops.reference.law import log_law
+from specops.reference.weights import quantized_product
 
 
 @checked
@@ -25,7 +26,7 @@ def lm_head_topk(
     entropy: Tensor | None = None,
     noise: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    logits = hidden.float() @ weight.float().T
+    logits = quantized_product(hidden, weight).float() if weight.dim() == 3 else hidden.float() @ weight.float().T
     logits = logits * (1 if scale is None else scale.float()) + (0 if bias is None else bias.float())
     lists = (torch.arange(len(weight), device=weight.device) if rows is None else rows.long()).expand(len(hidden), -1)
     tokens = lists.new_full((len(hidden), k), -1)
