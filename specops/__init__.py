@@ -24,13 +24,23 @@ from specops.ops.ssm import ssm_commit, ssm_commit_scan, ssm_tree_scan
 from specops.ops.tree import gather_path, tree_mask
 from specops.ops.verify import verify
 from specops.ops.warm_up import warm_up
+from specops.ops.weights import quantize_weight
 from specops.vocab import load_vocab
 
 if TYPE_CHECKING:
     from specops.adapters.transformers import generate
     from specops.decoding import Decoder, Generation, Stats, measure_drafter, plan_tree
     from specops.drafters import Drafter, ModelDrafter
-    from specops.runtime import Conversation, Draft, Request, Sampler, SamplingParams, Session, speculative_step
+    from specops.runtime import (
+        Conversation,
+        Draft,
+        Request,
+        Sampler,
+        SamplingParams,
+        Session,
+        quantize_model,
+        speculative_step,
+    )
 
 __version__ = VERSION
 
@@ -67,6 +77,8 @@ __all__ = [
     "measure_drafter",
     "merge_attention",
     "plan_tree",
+    "quantize_model",
+    "quantize_weight",
     "quantized",
     "quantized_attention",
     "reference",

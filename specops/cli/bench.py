@@ -129,7 +129,7 @@ def _check_output(flag: str, path: Path, suffixes: list[str]) -> None:
 
 def _comparison(args: argparse.Namespace, names: list[str], tokenizer: Any) -> Comparison:
     corpus = load_corpus(args.corpus, tokenizer) if args.corpus else None
-    model, decoders = load_model(args.model, args.device), {}
+    model, decoders = load_model(args.model, args.device, weights=args.weights), {}
     options: dict[str, Any] = {"share": True, "tokenizer": tokenizer, "max_batch": MOST_BATCH}
     for name in names:
         drafter = make_drafter(name, args, model, tokenizer)
@@ -193,7 +193,7 @@ def _add_round(comparison: Comparison, batch: list[Admitted]) -> Round:
 
 def _settings(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     cpu = f"CPU with {_library.active_isa()}, threads: {torch.get_num_threads()}"
-    flags = ("model", "device", "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
+    flags = ("model", "weights", "device", "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
     return {name: getattr(args, name) for name in flags} | {
         "batch_size": min(args.batch_size, progress.used),
         "prompts_in_file": progress.in_file,
@@ -210,7 +210,8 @@ def _settings(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
 def _heading(settings: dict[str, Any]) -> str:
     text = "{model}; {hardware}; batch {batch_size}\n{prompts:,} of {prompts_in_file:,} prompts, {skipped:,} skipped. "
     text += "{answers_cut:,} of {answers:,} answers were cut at their length limit."
-    return text.format_map(settings | {"model": label(settings["model"])})
+    rounded = f" at {settings['weights']}" if settings["weights"] else ""
+    return text.format_map(settings | {"model": label(settings["model"]) + rounded})
 
 
 def _print_answers(comparison: Comparison, first: Round) -> None:

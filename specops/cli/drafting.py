@@ -33,7 +33,7 @@ def make_drafter(name: str, args: argparse.Namespace, target: Any, target_tokeni
         if not args.vocab:
             return DreamDrafter(target, name)
         return DreamDrafter(target, name, vocab=_vocab(args, target, target_tokenizer))
-    model = load_model(name, args.device)
+    model = load_model(name, args.device, weights=args.weights)
     try:
         tokenizer = load_tokenizer(name)
     except ValueError as error:

@@ -19,12 +19,12 @@ BLOCK, BLOCKS = 4096, 256  # that are read of a file, spread evenly: all of one 
 class Fingerprints:
     """The drafter, the device and the batch size are left out: they change the speed, and not the text."""
 
-    def __init__(self, encoder: Encoder, options: Options) -> None:
+    def __init__(self, encoder: Encoder, options: Options, weights: str | None) -> None:
         self._encoder, self.model = encoder, _digest(_identity_of(encoder.model))
         sampling = options.sampling.given()
         request = [sampling, options.seed, options.stop_token_ids, options.ignore_eos]
         encoding = [encoder.system, encoder.raw, bool(encoder.options), [*map(_contents_of, encoder.images)]]
-        self.options = _digest([request, encoding])
+        self.options = _digest([request, encoding, weights])
 
     def of(self, prompt: Prompt) -> str:
         images = [*map(_contents_of, prompt.images if self._encoder.processor else ())]

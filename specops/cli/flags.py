@@ -28,6 +28,7 @@ def add_generate_arguments(command: argparse.ArgumentParser) -> None:
 def add_drafter_arguments(group: argparse._ActionsContainer) -> None:
     """What `make_drafter` reads, beside `--device`."""
     add = group.add_argument
+    add("--weights", choices=["int8", "int4"], help="round the model and a draft model, on a CPU; changes the text")
     add("--vocab", type=Path, metavar="FILE", help="the tokens that a draft model scores: see `specops vocab`")
     add("--vocab-size", type=int, metavar="N", help="default: the file's")
     add("--match", choices=["tokens", "text"], help="for a draft model with another tokenizer; default: tokens")

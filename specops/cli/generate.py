@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     corpus = load_corpus(args.corpus, encoder.tokenizer) if args.corpus else None
     with open_job(args, options, encoder) as job:
         if job.upcoming(1):
-            model = load_model(args.model, args.device)
+            model = load_model(args.model, args.device, weights=args.weights)
             drafter = make_drafter(args.drafter, args, model, encoder.tokenizer)
             drafter = retrieval(corpus, drafter) if corpus else drafter
             # All prompts are one user's, so what the drafter learns from one may serve the rest.

@@ -44,7 +44,8 @@ def open_job(args: argparse.Namespace, options: Options, encoder: Encoder) -> It
         encoder.check(first)
     output: Output
     if args.output:
-        output = AnswerFile(args.output, args.prompts, Fingerprints(encoder, options), encoder.tokenizer, total)
+        fingerprints = Fingerprints(encoder, options, getattr(args, "weights", None))  # a pipeline has none
+        output = AnswerFile(args.output, args.prompts, fingerprints, encoder.tokenizer, total)
     else:
         output = Screen(encoder.tokenizer, total, is_file=bool(args.prompts))
     with contextlib.closing(output):

@@ -22,6 +22,7 @@ from specops.runtime.sampling import SamplingParams
 from specops.runtime.session import Session
 from specops.runtime.step import Verifier
 from specops.runtime.vision import embed_images, place_images
+from specops.runtime.weights import quantize_model
 
 Runs = Iterator[tuple[int, list[int]]]  # a result's index, and new tokens of it
 MAX_BATCH, UNLIMITED = 256, 2**63 - 1
@@ -42,6 +43,8 @@ class Decoder:
         tokenizer: the model's. Stop strings and JSON schemas need it, and with it each result has its `text`.
         max_batch: the most requests that run at once; 256 by default. The others join as these end.
         cache_bytes: the most that the running requests' cache may take. By default, half of the memory that is left.
+        weights: "int8" or "int4" decodes `quantize_model`'s copy of the model as it is now, on a CPU. That is faster,
+            and changes the output. A model that is given as `drafter` is rounded likewise.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class Decoder:
         tokenizer: Any = None,
         max_batch: int | None = None,
         cache_bytes: int | None = None,
+        weights: str | None = None,
     ) -> None:
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor has one
         if tokenizer is not None and not hasattr(self.tokenizer, "get_vocab"):
@@ -63,6 +67,9 @@ class Decoder:
         self.cache_bytes = None if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 1, UNLIMITED)
         if not isinstance(graphs, bool):
             raise TypeError(f"graphs must be True or False, got {graphs!r}")
+        if weights is not None:
+            model = quantize_model(model, weights)
+            drafter = quantize_model(drafter, weights) if isinstance(drafter, torch.nn.Module) else drafter
         self.model, self.share, self._runner = model, share, admit(model)
         self.lock = threading.RLock()  # held for a whole `generate`, and for each step of a stream
         self.graphs, self._drafter = Graphs(graphs), make_drafter(drafter)

@@ -33,6 +33,8 @@ class TargetDrafter(ModelDrafter):
             )
         if foreign := options.keys() & {"tokenizers", "match"}:
             raise TypeError(f"a drafter that is made of the target has its tokens, and takes no {min(foreign)}")
+        if assistant is None and options.get("weights") is not None:
+            raise TypeError("this drafter runs the target, and takes no weights: give it quantize_model's result")
         self._target, self._has_assistant, self._is_attached = target.inner, assistant is not None, False
         super().__init__(target if assistant is None else assistant, **options)
 

@@ -30,6 +30,7 @@ from specops.runtime.graphs import Graphs
 from specops.runtime.request import Request
 from specops.runtime.sampler import token_bits
 from specops.runtime.session import Session
+from specops.runtime.weights import quantize_model
 
 
 class ModelDrafter(Drafter):
@@ -45,6 +46,7 @@ class ModelDrafter(Drafter):
         drawn: when sampling, draws that tree's children. The text is still exact, but depends on the drafter.
         tokenizers: the target's and the model's, if they may differ.
         match: for different ones: "tokens" proposes only those that both have, and "text" encodes its drafts anew.
+        weights: "int8" or "int4" drafts with `quantize_model`'s copy of the model, on a CPU. The text is the same.
     """
 
     _own: Sequence[Controller] = ()  # a subclass's `weigh` and `go_on`, which hold with or without the user's
@@ -64,6 +66,7 @@ class ModelDrafter(Drafter):
         drawn: bool = False,
         tokenizers: tuple[Any, Any] | None = None,
         match: str = "tokens",
+        weights: str | None = None,
     ) -> None:
         if match not in ("tokens", "text"):
             raise ValueError(f'match must be "tokens" or "text", got {match!r}')
@@ -71,7 +74,7 @@ class ModelDrafter(Drafter):
             raise ValueError('drawn needs a static tree and match="tokens": pruned or re-encoded draws would be biased')
         if best_first and tree is not None:
             raise ValueError("best_first searches for a dynamic tree, so it cannot be given a static one")
-        self._runner = admit(model)
+        self._runner = admit(model if weights is None else quantize_model(model, weights))
         self._device, rows = self._runner.device, len(self._runner.head.weight)
         self._running: dict[int, Request] = {}
         self._reader: Any = None

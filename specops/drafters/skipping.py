@@ -114,5 +114,7 @@ class _Searched(ConfidentDrafter):
             plan, prefix_lens=start, positions=start + session.tensor(range(WINDOW)), mask=self._mask
         )
         hidden = session.forward(plan, head=False, skip=skip).logits
+        if self._runner.is_quantized:  # its head has no rows to look up
+            return float(head(hidden).log_softmax(1)[range(WINDOW), tokens[1:]].sum().nan_to_num(-math.inf))
         logits = (hidden.float() * head.weight[tokens[1:]]).sum(1) + (0 if head.bias is None else head.bias[tokens[1:]])
         return float((logits - lm_head_topk(hidden, head.weight, 1, bias=head.bias)[2]).sum().nan_to_num(-math.inf))

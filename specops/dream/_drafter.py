@@ -58,6 +58,10 @@ class DreamDrafter(TargetDrafter):
         config, rate = Config.fitting(model), amount("learning_rate", learning_rate, most=1)
         every = whole_number("learn_every", learn_every, 1, MOST_LESSONS)
         check_loss(loss)
+        if options.get("weights") is not None:
+            raise TypeError("DreamDrafter runs a network of its own, and takes no weights")
+        if rate and admit(model).is_quantized:
+            raise ValueError("DREAM cannot learn through a quantised head: leave learning_rate at 0")
         with torch.inference_mode(False):
             network, vocab = (Network.seeded(config, 0), None) if folder is None else load_drafter(Path(folder))
             network.to(model.device)

@@ -47,7 +47,7 @@ class Config:
     def fitting(model: Any, **options: Any) -> "Config":
         if (runner := admit(model)).architecture.is_recurrent:
             raise ValueError(f"DREAM needs attention in every layer, and {type(model).__name__} has recurrent ones")
-        vocabulary, size = runner.head.weight.shape
+        vocabulary, size = len(runner.head.weight), getattr(runner.head, "in_features", runner.head.weight.shape[1])
         heads = max(size // HEAD_DIM, 1)
         group = next(group for group in (4, 3, 2, 1) if heads % group == 0)
         return Config(size, vocabulary, heads, heads // group, 2 * size, **options)

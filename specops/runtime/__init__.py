@@ -7,5 +7,16 @@ from specops.runtime.sampler import Sampler
 from specops.runtime.sampling import SamplingParams
 from specops.runtime.session import Session
 from specops.runtime.step import prefill, speculative_step
+from specops.runtime.weights import quantize_model
 
-__all__ = ["Conversation", "Draft", "Request", "Sampler", "SamplingParams", "Session", "prefill", "speculative_step"]
+__all__ = [
+    "Conversation",
+    "Draft",
+    "Request",
+    "Sampler",
+    "SamplingParams",
+    "Session",
+    "prefill",
+    "quantize_model",
+    "speculative_step",
+]

@@ -153,8 +153,8 @@ def _dense_bytes(runner: Runner) -> int:
 
 
 def _is_float32(runner: Runner) -> bool:
-    """On a GPU, even a float32 model may be multiplied in TF32."""
-    return runner.device.type == "cpu"
+    """On a GPU, even a float32 model may be multiplied in TF32. A quantised product rounds its input to 8 bits."""
+    return runner.device.type == "cpu" and not runner.is_quantized
 
 
 def _own_logits(runner: Runner, name: str, paths: Tensor) -> tuple[list[int], Tensor]:
@@ -244,9 +244,8 @@ class Survey(Pass):
             raise ValueError("its attention is not causal attention from each token to the tokens before it")
         source = next((at for at, (keys, values) in enumerate(self.inputs) if keys is k and values is v), number)
         size = k[0, :, 0].numel() + (module not in self.runner.latent) * v[0, :, 0].numel()
-        self.found.append(
-            AttentionLayer(self.names[module], number, source, *self._reach(attention_mask), size * (source == number))
-        )
+        reach, cached = self._reach(attention_mask), size * (source == number)
+        self.found.append(AttentionLayer(self.names[module], number, source, *reach, cached, self.runner.is_quantized))
         self.inputs.append((k, v))
         self.runner.layers[module].append(self.found[-1])
         self.cached_window = 0

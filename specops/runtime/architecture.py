@@ -8,6 +8,7 @@ from torch import nn
 
 from specops._checks import FLOATS
 from specops._library import MAX_POSITIONS
+from specops.runtime.quantized_layers import is_torchao, is_weight_only
 
 # These read an image's features in its tokens' places, at plain positions. True where an image attends both ways.
 IMAGE_TYPES = {"idefics3": False, "smolvlm": False, "llava": False, "gemma3": True}
@@ -30,6 +31,7 @@ class AttentionLayer(NamedTuple):
     window: int
     chunk: int
     cached_values: int  # for each token
+    is_invariant: bool = False  # its rows must not change by a bit with the tree around them
 
 
 class ExpertLayer(NamedTuple):
@@ -81,9 +83,13 @@ def unwrapped(model: Any) -> Any:
 
 def check_config(config: Any, name: str) -> None:
     """Refuses what a config shows, before any weights are fetched."""
-    for option in ("is_encoder_decoder", "quantization_config", "add_cross_attention"):
+    for option in ("is_encoder_decoder", "add_cross_attention"):
         if getattr(config, option, None):
             raise unsupported(name, f"it has {option} set")
+    if quantization := getattr(config, "quantization_config", None):
+        method = (quantization if isinstance(quantization, dict) else vars(quantization)).get("quant_method")
+        if method != "torchao":
+            raise unsupported(name, "it has quantization_config set, and not to one of torchao's")
 
 
 def check_model(model: Any) -> None:
@@ -111,6 +117,10 @@ def check_model(model: Any) -> None:
     if len(devices) != 1 or inner.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} must be on the CPU or on one CUDA device, got {sorted(map(str, devices))}")
     for key, parameter in model.named_parameters():
+        if is_weight_only(parameter):
+            continue
+        if is_torchao(parameter):
+            raise unsupported(name, f"{key} is quantised, and not in one of torchao's weight-only formats")
         kind = parameter.dtype if type(parameter.data) is torch.Tensor else type(parameter).__name__
         if parameter.is_floating_point() and kind not in FLOATS:
             raise ValueError(f"{name} must be float32, bfloat16 or float16, got {kind} in {key}")

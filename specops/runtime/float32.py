@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 from specops._library import ops
+from specops.runtime.quantized_layers import is_torchao
 
 NARROW = (torch.bfloat16, torch.float16)
 # These read none of a tensor's values, or a few of its rows, so a weight is not widened for them.
@@ -55,6 +56,7 @@ class _Float32(TorchFunctionMode):
 
 def _widened(value: Any) -> Any:
     if isinstance(value, Tensor):
+        value = value.dequantize() if is_torchao(value) else value
         return value.float() if value.dtype in NARROW else value
     return type(value)(map(_widened, value)) if type(value) in (list, tuple) else value
 
@@ -62,13 +64,15 @@ def _widened(value: Any) -> Any:
 def _looked_up(result: Any, args: Any) -> Any:
     """A view stays as it is, and a gathered copy is widened. Asked for its type, a weight says float32."""
     if isinstance(result, Tensor) and result.dtype in NARROW:
-        is_view = args and result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
+        is_plain = args and not any(map(is_torchao, args))
+        is_view = is_plain and result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
         return result if is_view else result.float()
     return torch.float32 if isinstance(result, torch.dtype) and result in NARROW else result
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """None where our kernel does not serve."""
+    weight = weight.dequantize() if is_torchao(weight) else weight
     fits = x.dtype == torch.float32 and weight.dim() == 2 and 1 in weight.stride() and (bias is None or bias.dim() == 1)
     return ops.linear.default(x if x.stride(-1) == 1 else x.contiguous(), weight, bias) if fits else None
 

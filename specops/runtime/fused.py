@@ -13,6 +13,7 @@ from specops._library import ops
 from specops.runtime.architecture import FUSED_TYPES
 from specops.runtime.float32 import natively
 from specops.runtime.hooks import global_hooks, user_hooks
+from specops.runtime.quantized_layers import QuantizedLinear, is_torchao
 from specops.runtime.redirect import original
 
 FAMILIES = {f"transformers.models.{kind}.modeling_{kind}" for kind in FUSED_TYPES}
@@ -25,11 +26,16 @@ def class_forward(kind: type) -> Any:
 
 def is_stock(module: nn.Module) -> bool:
     """Whether calling it runs the code of its class as transformers or torch shipped it, and nothing else."""
-    return not user_hooks(module) and "forward" not in vars(module) and is_shipped(class_forward(type(module)))
+    return not user_hooks(module) and "forward" not in vars(module) and has_shipped_forward(module)
+
+
+def has_shipped_forward(module: nn.Module) -> bool:
+    return type(module) is QuantizedLinear or is_shipped(class_forward(type(module)))
 
 
 def is_plain_linear(module: Any, may_have_bias: bool = False) -> bool:
-    fits = type(module) is nn.Linear and module.weight.stride(1) == 1 and (may_have_bias or module.bias is None)
+    is_float = type(module) is nn.Linear and not is_torchao(module.weight) and module.weight.stride(1) == 1
+    fits = (is_float or type(module) is QuantizedLinear) and (may_have_bias or module.bias is None)
     return fits and is_stock(module) and not any(global_hooks())
 
 
@@ -60,6 +66,7 @@ def is_bare(model: Any) -> bool:
         and type(embed := model.model.embed_tokens) is nn.Embedding
         and is_stock(embed)
         and not embed.max_norm
+        and not is_torchao(embed.weight)
     )
 
 

@@ -12,6 +12,7 @@ from specops._messages import HOW_TO_REBUILD
 from specops.runtime.architecture import IMAGE_TYPES, check_config, unsupported
 from specops.runtime.chat import ChatTokenizer
 from specops.runtime.recurrent import SCANS
+from specops.runtime.weights import quantize_model
 
 # For each loader, the files of which any one shows that a download is in the cache.
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"]
@@ -96,12 +97,14 @@ def has_scans(config: Any) -> bool:
     return not SCANS.keys().isdisjoint(vars(sys.modules[_model_class(config, "it")[1].__module__]))
 
 
-def load_model(name: str, device: str = "cpu", dtype: Any = "auto") -> Any:
+def load_model(name: str, device: str = "cpu", dtype: Any = "auto", weights: str | None = None) -> Any:
+    if weights and device != "cpu":
+        raise ValueError(f"--weights {weights} is for a CPU. On a GPU, name a model that torchao has quantised")
     kind, _ = _model_class(check_model_name(name, device), name)
     model, loading = _from_pretrained(kind, name, dtype=dtype, output_loading_info=True)
     if loading["missing_keys"]:  # transformers fills them with random numbers
         raise ValueError(f"{name} lacks weights that its model needs, such as {min(loading['missing_keys'])}")
-    return model.to(device)
+    return quantize_model(model, weights, in_place=True) if weights else model.to(device)
 
 
 def takes_images(name: str) -> bool:

@@ -124,7 +124,8 @@ class Plan:
             table, prefix_lens, options["window"], options["keep_first"] = self.view(layer.number, layer.window)
         elif layer.window:
             options["window"] = layer.window
-        out, lse = ops.tree_attention.default(q, keys, values, table, prefix_lens, self.cu_nodes, self.mask, **options)
+        attention = ops._invariant_attention if layer.is_invariant else ops.tree_attention
+        out, lse = attention.default(q, keys, values, table, prefix_lens, self.cu_nodes, self.mask, **options)
         if self.watcher:
             self.watcher(Attention(self, layer.number, q, keys, lse, options))
         return out

@@ -19,6 +19,7 @@ from specops.runtime.architecture import Architecture, AttentionLayer, position_
 from specops.runtime.float32 import experts, in_float32, natively
 from specops.runtime.hooks import KINDS, checked_hooks, global_hooks, user_hooks
 from specops.runtime.plan import Plan
+from specops.runtime.quantized_layers import QuantizedLinear, is_torchao
 from specops.runtime.recurrent import SCANS
 from specops.runtime.redirect import Redirects, original, redirected, running
 
@@ -55,6 +56,7 @@ class Runner:
         self.latent = {module for module in self.modules.values() if _is_latent(module)}
         self.switching = [module for module in self.modules.values() if rotary.switch_of(module)]
         self.classes = {type(module) for module in self.modules.values()}
+        self.is_quantized = QuantizedLinear in self.classes
         names = {base.__module__ for kind in self.classes for base in kind.__mro__}
         self.sources = sources = [
             sys.modules[name] for name in sorted(names) if name.startswith("transformers.models.")
@@ -121,7 +123,10 @@ class Runner:
     def head(self) -> Any:
         """Some multimodal models do not name it, and leave that to the language model inside them."""
         for module in self.modules.values():
-            if hasattr(head := getattr(module, "get_output_embeddings", lambda: None)(), "weight"):
+            head: Any = getattr(module, "get_output_embeddings", lambda: None)()
+            if hasattr(head, "weight"):
+                if is_torchao(head.weight):
+                    raise ValueError(f"torchao has quantised {type(self.inner).__name__}'s LM head, so it cannot draft")
                 return head
         raise ValueError(f"{type(self.inner).__name__} has no LM head with a matrix, so it cannot draft")
 
@@ -334,8 +339,8 @@ def _isolated(mix: Callable[..., Tensor], arguments: Sequence[Any]) -> Tensor:
 
 
 def _is_wrapped(module: nn.Module) -> bool:
-    forward = fused.class_forward(type(module))
-    return "forward" in vars(module) or not (fused.is_shipped(forward) or type(module).__module__.startswith("peft."))
+    is_known = fused.has_shipped_forward(module) or type(module).__module__.startswith("peft.")
+    return "forward" in vars(module) or not is_known
 
 
 def _has_config(module: Any) -> bool:

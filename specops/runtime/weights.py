@@ -1,0 +1,151 @@
+"""Gives a model weights of 8 or 4 bits."""
+
+import contextlib
+import copy
+import math
+import mmap
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from specops._library import ops
+from specops.ops.weights import quantized_shape
+from specops.runtime.admission import admit
+from specops.runtime.quantized_layers import QuantizedLinear, is_torchao
+
+BITS = {"int8": 8, "int4": 4}
+HEAD_BITS = 8  # an error there goes straight into the logits
+KEPT = ("kv_b_proj", "gate", "router")  # our MLA reads the first itself, and a router chooses by small margins
+SAMPLED_TOKENS = {"int8": 2, "int4": 64}  # at 8 bits, the rounding of the inputs is the larger error
+LINE = 64  # bytes
+
+
+def quantize_model(model: Any, weights: str, *, in_place: bool = False) -> Any:
+    """A transformers model on the CPU with the matrices of its language model rounded. **It changes the output.**
+
+    Args:
+        weights: "int8" or "int4".
+        in_place: changes the model itself, and lets go of each matrix once it is rounded. Otherwise the model is left
+            as it was, and the result shares its other parameters.
+    """
+    if not isinstance(weights, str) or weights not in BITS:
+        raise ValueError(f'weights must be "int8" or "int4", got {weights!r}')
+    _check(model, weights)
+    model = model if in_place else _with_own_modules(model, {})
+    importance = _layers_to_round(model, weights)
+    head = model.get_output_embeddings()
+    bits = {name: HEAD_BITS if model.get_submodule(name) is head else BITS[weights] for name in importance}
+    sizes = {name: _matrix(model.get_submodule(name)).shape for name in bits}
+    shapes = [quantized_shape(outputs, inputs, bits[name]) for name, (outputs, inputs) in sizes.items()]
+    for name, rounded in zip(bits, _in_huge_pages(shapes), strict=True):
+        layer = model.get_submodule(name)
+        ops.quantize_weight_out(_matrix(layer).contiguous(), bits[name], importance[name], out=[rounded])
+        replacement = QuantizedLinear(rounded, layer.bias, sizes[name][1]).train(layer.training)
+        vars(replacement).update({key: value for key, value in vars(layer).items() if key.startswith("_forward_")})
+        model.set_submodule(name, replacement)
+    for tensor in [*model.parameters(), *model.buffers()] if in_place else ():
+        if tensor.dtype != torch.int8:  # any one that lies in a mapped checkpoint keeps all of that in memory
+            tensor.data = tensor.data.clone()
+    return model
+
+
+def _check(model: Any, weights: str) -> None:
+    from transformers import PreTrainedModel
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a transformers causal language model, got {type(model).__name__}")
+    if not isinstance(model, PreTrainedModel) or getattr(model, "peft_config", None):
+        raise _refusal(weights, "it is wrapped. Merge its adapters, and do not compile it")
+    if model.device.type != "cpu":
+        raise _refusal(weights, f"it is on {model.device}, and these weights are for a CPU. On a GPU, use torchao's")
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedLinear) or any(map(is_torchao, module.parameters(recurse=False))):
+            raise _refusal(weights, f"{name} is quantised already")
+        if "forward" in vars(module):  # it would go on calling the old layers
+            raise _refusal(weights, f"the forward of {name or 'the model'} has been replaced")
+
+
+def _refusal(weights: str, reason: str) -> ValueError:
+    return ValueError(f"this model cannot take weights={weights!r}: {reason}")
+
+
+def _layers_to_round(model: Any, weights: str) -> dict[str, Tensor | None]:
+    """Their names, each with the importance of its inputs."""
+    from transformers.pytorch_utils import Conv1D
+
+    runner, uses = admit(model), _Uses()  # only now can its logits be checked closely
+    shape, seeded = (1, min(SAMPLED_TOKENS[weights], runner.positions)), torch.Generator().manual_seed(0)
+    runner.by_itself(uses.watch, model, torch.randint(runner.architecture.vocabulary, shape, generator=seeded))
+    language = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    layers, balance, largest = {}, 0, (0, "")
+    for name, module in model.named_modules():
+        is_linear = type(module) in (nn.Linear, Conv1D) and name.rpartition(".")[2] not in KEPT
+        for key, weight in module.named_parameters(name, recurse=False) if module in language else ():
+            if is_linear and id(weight) in uses.squares and id(weight) not in uses.read:
+                layers[name] = _importance(uses.squares[id(weight)]) if weights == "int4" else None
+                balance += weight.numel()
+            elif weight.dim() > 1 and id(weight) not in uses.looked_up:
+                balance, largest = balance - weight.numel(), max(largest, (weight.numel(), key))
+    if balance <= 0:
+        raise _refusal(weights, f"most of its weights are not in plain linear layers, such as {largest[1]}")
+    return layers
+
+
+class _Uses(TorchFunctionMode):
+    """What a pass does with each parameter, by id. Code that reads one, if only for its type, needs the floats."""
+
+    def __init__(self) -> None:
+        self.squares: dict[int, Tensor] = {}  # the mean square of each of a matrix's inputs
+        self.looked_up: set[int] = set()
+        self.read: set[int] = set()
+
+    def watch(self, model: Any, tokens: Tensor) -> None:
+        with self:
+            model(input_ids=tokens, use_cache=False)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, result = function.__name__, function(*args, **kwargs or {})
+        if name in ("linear", "addmm") and len(args) >= 2 + (name == "addmm"):
+            x, weight = args[:2] if name == "linear" else args[1:]
+            self.squares[id(weight)] = (
+                x.reshape(-1, x.shape[-1])[1:].square().mean(0)
+            )  # the first token is like no other
+        elif name == "embedding":
+            self.looked_up.add(id(args[1]))
+        elif not isinstance(result, torch.device):
+            self.read.update(id(each) for each in [*args, *(kwargs or {}).values()] if isinstance(each, nn.Parameter))
+        return result
+
+
+def _importance(squares: Tensor) -> Tensor | None:
+    """A few of a layer's inputs are large in any text, so random tokens show which. So small a sample is smoothed."""
+    smoothed = squares + 0.3 * squares.mean()
+    return smoothed if (smoothed.isfinite() & (smoothed > 0)).all() else None
+
+
+def _matrix(layer: Any) -> Tensor:
+    """`[outputs, inputs]`. GPT-2 stores it the other way."""
+    return layer.weight.detach() if isinstance(layer, nn.Linear) else layer.weight.detach().T
+
+
+def _with_own_modules(module: Any, copies: dict[nn.Module, nn.Module]) -> Any:
+    """A copy of the tree of modules, and of their tables of hooks. It shares every tensor."""
+    if module is not None and module not in copies:
+        copies[module] = own = object.__new__(type(module))
+        for key, value in vars(module).items():
+            vars(own)[key] = copy.copy(value) if isinstance(value, dict | set) else value
+        vars(own).pop("_compiled_call_impl", None)  # bound to the original
+        own._modules.update({name: _with_own_modules(child, copies) for name, child in module._modules.items()})
+    return copies.get(module)
+
+
+def _in_huge_pages(shapes: list[tuple[int, int, int]]) -> list[Tensor]:
+    """int8 tensors in one mapping, which takes memory as it is written. Huge pages are read faster."""
+    sizes = [math.ceil(math.prod(shape) / LINE) * LINE for shape in shapes]
+    memory = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # a system without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    parts = torch.frombuffer(memory, dtype=torch.int8).split(sizes)
+    return [part[: math.prod(shape)].view(shape) for part, shape in zip(parts, shapes, strict=True)]
