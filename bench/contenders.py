@@ -21,9 +21,13 @@ from bench.cases import (
     sampling,
     tree,
     verify,
+    weights,
 )
 
-FAMILIES = tree, candidates, kv_cache, attention, mass, quantized, verify, sampling, relaxed, lm_head, linear, recurrent
+FAMILIES = (
+    tree, candidates, kv_cache, attention, mass, quantized, verify, sampling, relaxed, lm_head, linear, weights,
+    recurrent,
+)  # fmt: skip
 CASES = [case for family in FAMILIES for case in family.CASES]
 MOST_RELATIVE_ERROR = 0.03
 

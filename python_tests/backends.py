@@ -17,6 +17,7 @@ import specops
 from specops import _library
 
 IN_TRITON = _library.TRITON_PLANNERS
+CPU_ONLY = ("linear", "quantize_weight")  # they leave a GPU to torch and torchao
 SANITIZED = hasattr(_library.native, "shim_configure")
 ISAS = ["sse2", "avx2", "avx512"] if platform.machine() == "x86_64" else ["neon"]
 SHIM_CHIPS = {"shim": dict(arch=90, multiprocessors=6), "shim-1sm": dict(arch=86, multiprocessors=1)}
@@ -26,12 +27,12 @@ def names_for(op, large, native):
     if SANITIZED:
         # Two chips, so that the same case runs with and without clusters.
         shims = ["shim", "shim-1sm"] if op in ("verify", "sampling", "candidates", "relaxed") else ["shim"]
-        shims *= op not in (*IN_TRITON, "linear")
+        shims *= op not in (*IN_TRITON, *CPU_ONLY)
         return [] if large else ISAS[-2:] + shims
     names = list(ISAS)
     if not large and not native:
         names.append("reference")
-    if torch.cuda.is_available() and op != "linear":
+    if torch.cuda.is_available() and op not in CPU_ONLY:
         names.append("cuda")
     elif op in IN_TRITON and not large:
         names.append("triton")

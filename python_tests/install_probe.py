@@ -61,7 +61,8 @@ def check_refusals(calls):
     real = torch.cuda.is_available()
     _allocator = None if real else pretend_to_have_a_gpu()
     expected = {op: rf"specops\.{op}(_out)?: .*no CUDA kernels.*nvcc.*pip install" for op in calls}
-    expected |= dict.fromkeys(_library.TRITON_PLANNERS, "pip install triton") | {"linear": "must be on the CPU"}
+    expected |= dict.fromkeys(_library.TRITON_PLANNERS, "pip install triton")
+    expected |= dict.fromkeys(("linear", "quantize_weight"), "must be on the CPU")
     if importlib.util.find_spec("triton"):  # then those ops need nothing from the build
         calls = {op: calls[op] for op in calls.keys() - _library.TRITON_PLANNERS}
     for op, name, arguments in with_buffers(calls):

@@ -7,6 +7,7 @@ pytest.importorskip("triton")
 
 from bench import gpu_binaries, gpu_launches, gpu_shapes, gpu_table
 from bench.gpu_traffic import MODELS, traffic
+from python_tests.backends import CPU_ONLY
 from python_tests.ops.cases import OPS
 from python_tests.ops.loss_cases import INNER_OPS
 from specops._triton.launching import Chip
@@ -54,7 +55,7 @@ def test_the_page_has_every_gpu_op():
     ops = OPS + INNER_OPS
     on_gpu = {op for op in ops if torch._C._dispatch_has_kernel_for_dispatch_key(f"specops::{op}", "CUDA")}
     listed = {op for op in ops if f"| `{op}` |" in page}
-    assert on_gpu - {"linear"} <= listed == set(MODELS)  # linear leaves a GPU to torch
+    assert on_gpu - {*CPU_ONLY} <= listed == set(MODELS)
 
 
 def test_only_the_marked_section_is_rewritten(tmp_path):

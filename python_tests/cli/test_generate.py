@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import specops
 from bench import demo
 from python_tests.decoding.models import greedy, tiny, tokenizer_of, transformers
 from specops._messages import inert
@@ -34,6 +35,14 @@ def test_a_prompt_gives_its_text_and_speed(generate, answer, folder):
     assert re.fullmatch(r"\[20 tokens: [\d.]+ tokens a step, [\d.]+ tokens a second\]\n", err)
     assert generate("Hello", "--raw", "--drafter", folder)[1] == answer("Hello")
     assert "1.00 tokens a step" in generate("Hello", "--drafter", "none")[2]
+
+
+def test_weights_rounds_the_model_and_its_drafter(generate, folder, tokenizer):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    (result,) = specops.Decoder(model, None, weights="int4").generate([tokenizer.encode("Hello")], 20)
+    status, out, _ = generate("Hello", "--raw", "--weights", "int4", "--drafter", folder)
+    assert (status, out) == (0, inert(tokenizer.decode(result.tokens)) + "\n")
+    assert out != generate("Hello", "--raw")[1]
 
 
 def test_a_draft_model_may_be_reduced_and_have_another_tokenizer_or_none(generate, answer, folder, tmp_path):

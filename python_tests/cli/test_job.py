@@ -278,6 +278,7 @@ def test_another_jobs_file_is_left_as_it_is(generate, folder):
     torn = b"".join(lines)[:-9]
     for flags in (["--seed", 1], ["--system", "a"], ["--raw"], ["--max-new-tokens", 5], ["--ignore-eos"]):
         refuses("line 1 was made with other flags", torn, *flags)
+    refuses("line 1 was made with other flags", torn, "--weights", "int8")
     tiny(seed=1, **CONFIG).save_pretrained(trained := shutil.copytree(folder, "trained"))
     refuses("line 1 came from another model", torn, "--model", trained)
     refuses("line 1 is damaged", lines[0][:-9], "--raw")

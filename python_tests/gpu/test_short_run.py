@@ -20,6 +20,7 @@ from bench.gpu import loop, plan
 from bench.gpu.processes import ROOT, Log, Process
 from bench.gpu.short import ShortRun
 from bench.gpu.stages import stages
+from python_tests.backends import CPU_ONLY
 from python_tests.gpu.tritons import needs_triton
 from python_tests.ops.cases import OPS
 
@@ -123,7 +124,7 @@ def test_a_timeout_keeps_the_names_of_the_tests_that_failed_and_that_hung(tmp_pa
 
 def test_every_gpu_op_is_in_the_short_run_once_a_shape():
     cases = [case for family in plan.FAMILIES.values() for case in family]
-    assert {case.op for case in cases} == set(OPS) - {"linear"}
+    assert {case.op for case in cases} == set(OPS) - {*CPU_ONLY}
     assert max(collections.Counter((case.op, case.shape()) for case in cases).values()) == 1
 
 

@@ -20,6 +20,7 @@ def internal_examples():
     layer = dict(x=torch.ones(3, 8), norm=torch.ones(8), eps=1e-6)
     summary = ops._loss_forward(**loss, with_slope=False)[1]
     return {
+        "_invariant_attention": examples()["tree_attention"],
         "distill_loss": loss,
         "_loss_forward": loss | dict(with_slope=True),
         "_loss_backward": loss | dict(summary=summary, upstream=torch.ones(3), of_weight=True, of_bias=True),

@@ -23,11 +23,15 @@
 #include "sampling/sampling.h"
 #include "tree/tree.h"
 #include "verify/verify.h"
+#include "weights/weights.h"
 
 namespace specops {
 
 int thread_count() { return 2; }
 bool streams_to_first_level() { return false; }
+
+bool byte_dots = true;
+bool has_byte_dots() { return byte_dots; }
 
 void run_on_threads(int, void (*work)(void*), void* context) {
   std::thread other(work, context);
@@ -111,6 +115,26 @@ void linear_case(Dtype type, int rows) {
   linear_cpu<Isa::neon>(
       {pointers.data(), weight.rows(), false, bias.scalars(), out.data<float>(), rows, kInputs, kOutputs});
   out.print("out", "result");
+  finish("linear");
+}
+
+// A weight is rounded, and then meets some rows.
+void weights_case(int bits, int rows) {
+  constexpr int kInputs = 75, kOutputs = 37, kGroups = 3;
+  Array weight = floats(Dtype::float32, {kOutputs, kInputs}),
+        rounded{"int8", 1, {kOutputs, kGroups, group_bytes(bits)}};
+  const QuantizedWeight quantized{rounded.data(), bits, kOutputs, kGroups};
+  const std::vector<float> importance(kGroups * kGroupInputs, 1);
+  quantize_weight_cpu<Isa::neon>({weight.print("weight").rows(), kInputs, quantized, importance.data()});
+  option("bits", std::to_string(bits)), rounded.print("out", "result");
+  finish("quantize_weight");
+
+  Array x = floats(Dtype::float32, {rows, kInputs}).print("x"), out = floats(Dtype::float32, {rows, kOutputs});
+  std::vector<const float*> pointers;
+  for (int row = 0; row < rows; ++row) pointers.push_back(x.data<float>() + row * kInputs);
+  const QuantizedProduct product{quantized, {}, out.data<float>()};
+  quantized_linear_cpu<Isa::neon>({pointers.data(), rows, kInputs, &product, 1});
+  rounded.print("weight"), out.print("out", "result");
   finish("linear");
 }
 
@@ -505,6 +529,10 @@ void conv_case(Dtype type, StateBatch batch) {
 int main() {
   using namespace specops;
   candidates_case();
+  for (const bool dots : {true, false}) {
+    byte_dots = dots;
+    for (const int rows : {1, 2, 3, 4, 9}) weights_case(8, rows), weights_case(4, rows);
+  }
   for (const Dtype type : {Dtype::float32, Dtype::bfloat16, Dtype::float16, Dtype::float8, Dtype::int8}) {
     for (const int queries : {1, 12, 17}) head_case(type, queries);
   }

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import specops
+from python_tests.backends import CPU_ONLY
 from python_tests.ops.cases import OPS, examples, same_bits
 from python_tests.ops.test_torch import DEVICES, heap_bytes
 
@@ -104,7 +105,7 @@ WRITING = [op for op in OPS if getattr(torch.ops.specops, op).default._schema.is
 def test_eight_threads_get_what_one_would_and_keep_no_memory(device):
     def calls():
         listed = [
-            (op, each) for op, each in [*examples().items(), *threaded_calls()] if op != "linear" or device == "cpu"
+            (op, each) for op, each in [*examples().items(), *threaded_calls()] if op not in CPU_ONLY or device == "cpu"
         ]
         listed = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), listed)
         return [(op, arguments, outcome(op, arguments)) for op, arguments in listed]

@@ -95,7 +95,7 @@ def tensors_of(arguments):
     return [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf)]
 
 
-@pytest.mark.ops([op for op in OPS if op not in ("linear", "merge_attention")])  # those take no index
+@pytest.mark.ops([op for op in OPS if op not in ("linear", "quantize_weight", "merge_attention")])  # with no index
 def test_an_op_runs_in_bounds_or_refuses_and_writes_nothing(backend, op):
     rng, valid, ran = random.Random(next(backend.seeds)), list(variants(op)), 0
     rounds = 12 if backend.name == "triton" else 60 if backend.is_slow else 300

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import specops
-from python_tests.backends import ISAS
+from python_tests.backends import CPU_ONLY, ISAS
 from python_tests.ops.cases import OPS, VOCABULARY, examples, ints
 from specops import _library
 
@@ -32,15 +32,15 @@ def call_of(op, device="cpu", dtype=torch.float32, **sizes):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("op", OPS)
 def test_opcheck(op, device):
-    if (op, device) == ("linear", "cuda"):
+    if op in CPU_ONLY and device == "cuda":
         with pytest.raises(ValueError, match="must be on the CPU"):
-            specops.linear(*call_of(op, device)[1])
+            getattr(specops, op)(*call_of(op, device)[1])
     else:
         assert set(torch.library.opcheck(*call_of(op, device, torch.bfloat16)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("op", [op for op in OPS if op != "linear"])
+@pytest.mark.parametrize("op", [op for op in OPS if op not in CPU_ONLY])
 def test_a_cuda_graph_replays_on_new_values(op):
     """With a real vocabulary, so that the sampling ops launch clusters."""
     leaves = torch.utils._pytree.tree_leaves
