@@ -7,7 +7,8 @@ from specops.cli import arguments
 from specops.cli.encoder import Encoder
 from specops.cli.prompts import Prompt
 from specops.dream._fitting import LOSSES
-from specops.runtime.loading import context_length, encode
+from specops.runtime.architecture import context_length
+from specops.runtime.loading import encode
 
 tokenizers = pytest.importorskip("tokenizers")
 

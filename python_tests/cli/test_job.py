@@ -4,6 +4,7 @@ import fcntl
 import io
 import json
 import os
+import select
 import shutil
 import sys
 from pathlib import Path
@@ -180,7 +181,7 @@ def test_a_bad_record_is_named_and_costs_only_itself(generate, python):
         "temperature must be": {"temperature": float("nan")},
         "seed must be from": {"seed": 2**70},
         "logit_bias must map": {"logit_bias": {"a": 1}},
-        "logit_bias[0] must be from": {"logit_bias": {"999": 1}},
+        "list(logit_bias)[0] must be from": {"logit_bias": {"999": 1}},
         "stop_token_ids[0] must be from": {"stop_token_ids": [999]},
         "stop_strings must be": {"stop": [1]},
         "not valid Unicode": {"stop": "\ud800"},
@@ -207,7 +208,7 @@ def test_a_bad_record_is_named_and_costs_only_itself(generate, python):
 def test_a_bad_flag_is_no_records_fault(generate):
     save(WORDS)
     status, _, err = generate("--logit-bias", "999=1")
-    assert status == 1 and "the options: logit_bias" in err and not Path("out.jsonl").read_text()
+    assert status == 1 and "the options: list(logit_bias)" in err and not Path("out.jsonl").read_text()
     assert "--logprobs needs --output" in generate("--logprobs", 1, output=())[2]
     save([{"prompt": "a", "logprobs": True}])
     assert "logprobs need --output" in generate(output=())[2]
@@ -259,11 +260,40 @@ def test_a_resumed_job_keeps_its_unseeded_answers_and_may_move_and_grow(generate
     save(WORDS[:4])
     generate("--temperature", 2)
     before = Path("out.jsonl").read_text()
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO("\n".join(WORDS).encode()))))
-    status, _, err = generate("--temperature", 2, "--prompts", "-", "--model", shutil.copytree(folder, "moved"))
+    Path("words").write_text("\n".join(WORDS))
+    with Path("words").open() as words:
+        monkeypatch.setattr(sys, "stdin", words)
+        status, _, err = generate("--temperature", 2, "--prompts", "-", "--model", shutil.copytree(folder, "moved"))
     after = Path("out.jsonl").read_text()
     assert status == 0 and "wrote 8 records" in err
     assert after.startswith(before) and [record["index"] for record in strictly(after)] == [*range(12)]
+
+
+def test_zeros_that_a_power_cut_left_are_dropped(generate):
+    save(WORDS[:3])
+    generate()
+    whole = Path("out.jsonl").read_bytes()
+    for cut in (whole.index(b"\n"), whole.index(b"\n") + 1, whole.index(b"\n") + 9, len(whole) - 9):
+        Path("out.jsonl").write_bytes(whole[:cut] + bytes(99))
+        assert generate()[0] == 0 and Path("out.jsonl").read_bytes() == whole
+
+
+def test_a_program_may_wait_for_each_answer_before_it_asks_again(generate, monkeypatch):
+    reading, writing = os.pipe()
+    write, unasked = answer_file.AnswerFile.write, WORDS[:3]
+
+    def ask():
+        os.write(writing, json.dumps({"prompt": unasked.pop()}).encode() + b"\n") if unasked else os.close(writing)
+
+    class Impatient(io.FileIO):
+        def readinto(self, buffer):
+            assert select.select([self], [], [], 0)[0], "it would wait for ever"
+            return super().readinto(buffer)
+
+    monkeypatch.setattr(answer_file.AnswerFile, "write", lambda *given: write(*given) or ask())
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Impatient(reading))))
+    ask()
+    assert generate("--prompts", "-")[0] == 0 and len(strictly(Path("out.jsonl").read_text())) == 3
 
 
 def test_another_jobs_file_is_left_as_it_is(generate, folder):

@@ -91,6 +91,15 @@ def test_a_line_of_text_may_start_like_something_else(read, line):
     assert texts(read("a", f"{line}\nMore")) == [line, "More"]
 
 
+@pytest.mark.parametrize("piece", [17, 18, 19, 23, 999])
+def test_half_an_emoji_in_a_json_list_is_read_as_in_json_lines(tmp_path, monkeypatch, piece):
+    monkeypatch.setattr(records, "PIECE", piece)
+    texts = ["\\ud83d\\\ud83d🙂" * 9, "hi \ud83d x", "hi \ud83dA", "\ude00", "\ud83d🙂"]
+    (path := tmp_path / "a.json").write_text(json.dumps([{"prompt": text} for text in texts]).replace("A", "\\u0041"))
+    with records.open_records(path, []) as reader:
+        assert [record.value["prompt"] for record in reader.records()] == texts
+
+
 def test_only_newlines_end_a_record(read):
     assert texts(read("a.jsonl", '"a\u2028b\\n\x85c"')) == ["a\u2028b\n\x85c"]
 

@@ -152,8 +152,38 @@ def test_a_json_schema_holds_for_its_request_alone():
     assert all(json.loads(each.text) in ({"colour": "red"}, {"colour": "grün"}) for each in results[:2])
     assert Answer.model_validate_json(results[2].text) and results[2].finish_reason == "stop"
     assert not results[3].text.startswith("{")
-    with pytest.raises(ValueError, match=r"json_schema cannot be compiled: .*colour"):
-        specops.Decoder(model, tokenizer=tokenizer).generate([[5]], 3, json_schema={"type": "colour"})
+    (unlisted,) = specops.Decoder(model, tokenizer=tokenizer).generate(
+        [[5]], 9, json_schema={"type": "object", "required": ["zip"]}
+    )
+    assert unlisted.text.startswith('{"zip": ')
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"city": "string"}, "'city'"),
+        ({"name": "x", "schema": {"type": "boolean"}}, "'name'"),
+        ({"type": "json_object"}, "'type'"),
+        ({"allOf": [{"type": "object"}, {"type": "object"}]}, "'allOf'"),
+        ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "'uniqueItems'"),
+        ({"$defs": {"a": {"type": "number", "multipleOf": 3}}, "$ref": "#/$defs/a"}, "'multipleOf'"),
+        ({"anyOf": [{"type": "integer"}], "minimum": 3}, "'minimum'"),
+        ({"type": "string", "pattern": "a+", "maxLength": 2}, "'maxLength'"),
+        ({"type": "object", "properties": 3}, "cannot be compiled"),
+    ],
+)
+def test_a_schema_that_would_not_be_enforced_is_refused(model, schema, named):
+    pytest.importorskip("xgrammar")
+    with pytest.raises(ValueError, match=f"json_schema .*{named}"):
+        specops.Decoder(model, tokenizer=byte_tokenizer(eos_token="</s>")).admit([[5]], 3, json_schema=schema)
+
+
+@pytest.mark.parametrize(("rope", "context"), [({}, 16), ({"rope_type": "linear", "factor": 2.0}, 32)])
+def test_a_prompt_past_the_context_is_refused(rope, context):
+    decoder = specops.Decoder(tiny(max_position_embeddings=16, rope_parameters={"rope_theta": 1e4} | rope), None)
+    assert len(decoder.generate([[1] * context], 3, logprobs=False)[0].tokens) == 3
+    with pytest.raises(ValueError, match=f"has {context + 1} tokens, and the model's context holds {context}"):
+        decoder.admit([[1] * (context + 1)], 3)
 
 
 @pytest.mark.parametrize(

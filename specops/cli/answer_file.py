@@ -60,15 +60,19 @@ class AnswerFile(Output):
         lacks_newline = False
         with self.path.open("rb") as file:
             while start := file.readline(len(START)):  # another program's line may be of any length
-                if not START.startswith(start):
+                if not START.startswith(start.rstrip(b"\0")):
                     raise self._refusal("is not from this release of `specops generate`, or an earlier one")
-                line = start + file.readline()
+                line = (start + file.readline()).rstrip(b"\0")  # which a power cut can leave
                 try:
                     record = json.loads(line)
                     model, options, _ = record["fingerprint"].split("-")
                     has_failed = record["error"] is not None
                 except (ValueError, KeyError, RecursionError):
-                    if line.endswith(b"\n") or not own_start.startswith(line[: len(own_start)]):
+                    if (
+                        line.endswith(b"\n")
+                        or not (line or self.kept)
+                        or not own_start.startswith(line[: len(own_start)])
+                    ):
                         raise self._refusal("is damaged") from None
                     os.ftruncate(self.descriptor, self.size)  # a kill cut it short
                     break
@@ -84,6 +88,7 @@ class AnswerFile(Output):
                 self.kept, self.failures, self.size = self.kept + 1, self.failures + has_failed, self.size + len(line)
                 lacks_newline = not line.endswith(b"\n")
         if lacks_newline:
+            os.ftruncate(self.descriptor, self.size)
             self._append(b"\n")
         if self.kept:
             note(f"[{self.path} has {self.kept:,} records already]")

@@ -10,8 +10,9 @@ from torch import Tensor
 from specops._messages import note
 from specops.cli.images import read_image
 from specops.cli.prompts import IMAGE, Message, Prompt, parts_of, text_of
+from specops.runtime.architecture import context_length
 from specops.runtime.chat import ChatTokenizer, check_unicode
-from specops.runtime.loading import context_length, load_config, load_processor, load_tokenizer, takes_images
+from specops.runtime.loading import load_config, load_processor, load_tokenizer, takes_images
 
 
 class Encoded(NamedTuple):

@@ -6,6 +6,8 @@ import contextlib
 import io
 import itertools
 import os
+import select
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,7 +51,7 @@ def open_job(args: argparse.Namespace, options: Options, encoder: Encoder) -> It
     else:
         output = Screen(encoder.tokenizer, total, is_file=bool(args.prompts))
     with contextlib.closing(output):
-        yield Job(itertools.chain([first], prompts), options, encoder, output)
+        yield Job(itertools.chain([first], prompts), options, encoder, output, args.prompts == STANDARD_INPUT)
     output.summarize()
 
 
@@ -69,7 +71,10 @@ def _count(path: Path) -> int | None:
 class Job:
     """A prompt that is refused, or whose logits are unusable, gets an error for its answer, and the rest go on."""
 
-    def __init__(self, prompts: Iterator[Prompt], options: Options, encoder: Encoder, output: Output) -> None:
+    def __init__(
+        self, prompts: Iterator[Prompt], options: Options, encoder: Encoder, output: Output, is_piped: bool
+    ) -> None:
+        self._is_piped = is_piped
         self.options, self.encoder, self.output = options, encoder, output
         self._prompts = enumerate(prompts)
         output.resume(self._prompts)
@@ -111,7 +116,7 @@ class Job:
             raise self._unreadable
 
     def _requests(self, engine: Any, batch_size: int) -> Iterator[Request | None]:
-        """None while too many answers wait behind an unfinished one."""
+        """None while too many answers wait behind an unfinished one, or the next prompt has not come yet."""
         first_index = 0
         for index, prompt in self._readable():
             answer, requests = Answer(index, self.output.label(index, prompt)), []
@@ -129,6 +134,8 @@ class Job:
             for request in requests:
                 self._running[request.index] = request, answer, prompt.place
                 yield request
+            while self._running and self._is_piped and not select.select([sys.stdin], [], [], 0)[0]:
+                yield None
 
     def _readable(self) -> Iterator[tuple[int, Prompt]]:
         """Where a file is damaged, all that come before are answered first."""

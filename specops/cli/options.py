@@ -55,6 +55,8 @@ class Options:
             json_schema=None if args.json_schema is None else _read_schema(args.json_schema),
         )
         options = cls(sampling, args.seed, tuple(args.stop_token or ()), args.ignore_eos)
+        if any("\\n" in string for string in args.stop or ()):
+            note("specops: --stop takes a backslash as it is. In bash, a newline is $'\\n'")
         if options.lacks_temperature:
             note("specops: decoding is greedy, so the other sampling flags do nothing. To sample, pass --temperature")
         return options

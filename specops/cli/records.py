@@ -26,6 +26,8 @@ DELIMITERS = "\t;,"
 ONE_COLUMN = "\x1f"  # a delimiter that no text has: a lone column's commas are not always quoted
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+# ijson garbles half an emoji, which scraped text often has. So such escapes pass through it as a NUL and four digits.
+_SURROGATE, _HIDDEN = re.compile(r"(\\\\)|\\u(?=[dD][89a-fA-F])"), re.compile("\0([dD][89a-fA-F][0-9a-fA-F]{2})")
 _JSON_START = re.compile(r"""\{\s*(["']).*?\1\s*:|\[\n|\[\s*([\[{\s]*["']|\]\s*$)""")
 _COLUMN_NAME = re.compile(r'(?!\d+$)([\w#%.:/()-]+( [\w#%.:/()-]+){0,3})?| +"?\w+"?')
 
@@ -67,6 +69,9 @@ class Reader:
             first.append(piece)
             if piece.strip():
                 self.first_lines.append(piece)
+            # A program that writes a record and waits for its answer must not be asked for more.
+            if self.first_lines == [piece] and piece.startswith("{") and _after_value(piece) == "":
+                break
             if len(self.first_lines) == FIRST_LINES or len(first) == PIECE or len(piece) == PIECE:
                 break
         self.pieces = itertools.chain(first, pieces)
@@ -130,9 +135,9 @@ class Reader:
                 )
                 if any(row.values()) and [*map(column_name, cells)] != names:  # joined files repeat the header
                     yield Record(place, row)
-        except csv.Error as error:
+        except csv.Error:
             raise ValueError(
-                f"{place} is not a row of a table ({error}): a cell that starts with a quote must end with one, "
+                f"{place} is not a row of a table: a cell that starts with a quote must end with one, "
                 "and double those inside it"
             ) from None
 
@@ -156,9 +161,13 @@ class Reader:
                 # The parser starts a string again each time that it is fed, so a long one gets ever more at once.
                 if len(piece) == PIECE and not piece.endswith("\n") and 2 * len(waiting) * PIECE < size:
                     continue
+            text = "".join(waiting)
+            whole = text.rfind("\\", -4) if piece and "\\" in text[-4:] and "\n" not in text[-4:] else len(text)
+            whole = len(text[:whole].rstrip("\\")) if whole < len(text) else whole  # an escape is not to be cut
+            text, waiting[:] = text[:whole], [text[whole:]]
             try:
-                if text := "".join(waiting):
-                    parser.send(text.encode())
+                if text:
+                    parser.send(_SURROGATE.sub(lambda found: found[1] or r"\u0000", text).encode())
                 if piece is None:
                     parser.close()
             except (ArithmeticError, SystemError):  # how its C back end reports these
@@ -173,13 +182,19 @@ class Reader:
                     raise ValueError(f"{self._place(line)} is nested too deeply")
                 if is_list and (event, depth) in (("start_array", 1), ("end_array", 0)):
                     continue
-                builder.event(event, float(value) if isinstance(value, decimal.Decimal) else value)
+                builder.event(event, _plain(value))
                 if depth == int(is_list):
                     yield Record(f"{self.name}, record {number}", builder.value)
                     builder, number, size = ijson.ObjectBuilder(), number + 1, 0
             line += text.endswith("\n")
             events.clear()
-            waiting.clear()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str) and "\0" in value:
+        halves = _HIDDEN.sub(lambda found: chr(int(found[1], 16)), value)
+        return halves.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+    return float(value) if isinstance(value, decimal.Decimal) else value
 
 
 def column_name(cell: str) -> str:

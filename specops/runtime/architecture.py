@@ -134,6 +134,18 @@ def position_limit(config: Any) -> int:
     return getattr(text, "max_position_embeddings", 0) or getattr(text, "max_target_positions", 0) or MAX_POSITIONS
 
 
+def context_length(config: Any) -> int:
+    """The most tokens that the model was made to read, rotary scaling counted."""
+    text = config.get_text_config(decoder=True)
+    names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    length = next((getattr(text, name) for name in names if (getattr(text, name, None) or 0) > 0), MAX_POSITIONS)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):  # with the other types, `length` is already scaled
+        unscaled = rope.get("original_max_position_embeddings") or length
+        length = max(length, int(unscaled * (rope.get("factor") or 1)))
+    return min(length, MAX_POSITIONS)
+
+
 def reread_past(config: Any) -> int:
     """The length past which the cache must be made anew, or 0."""
     is_long = config.model_type in REREADING_TYPES and config.rope_parameters["rope_type"] == "longrope"

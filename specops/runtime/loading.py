@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from specops import _library
-from specops._library import MAX_POSITIONS
 from specops._messages import HOW_TO_REBUILD
 from specops.runtime.architecture import IMAGE_TYPES, check_config, unsupported
 from specops.runtime.chat import ChatTokenizer
@@ -126,18 +125,6 @@ def load_tokenizer(name: str) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without the files
         raise ValueError(f"{name} has no tokenizer")
     return tokenizer
-
-
-def context_length(config: Any) -> int:
-    """The most tokens that the model was made to read, rotary scaling counted."""
-    text = config.get_text_config(decoder=True)
-    names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-    length = next((getattr(text, name) for name in names if (getattr(text, name, None) or 0) > 0), MAX_POSITIONS)
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):  # with the other types, `length` is already scaled
-        unscaled = rope.get("original_max_position_embeddings") or length
-        length = max(length, int(unscaled * (rope.get("factor") or 1)))
-    return min(length, MAX_POSITIONS)
 
 
 def encode(tokenizer: Any, prompt: str) -> list[int]:

@@ -10,11 +10,13 @@ import torch
 
 from specops._checks import as_list, for_each_prompt, is_list, token_ids, whole_number
 from specops._library import MAX_POSITIONS, MAX_VOCABULARY
+from specops.runtime.architecture import context_length
 from specops.runtime.conversation import Conversation
 from specops.runtime.result import Generation
 from specops.runtime.runner import Runner
 from specops.runtime.sampling import SamplingParams, checkpoint_options
-from specops.runtime.text import compile_schema, decode, first_stop
+from specops.runtime.schema import compile_schema
+from specops.runtime.text import decode, first_stop
 from specops.runtime.vision import Images
 
 LIKELY_TOKENS = 512  # a huge max_new_tokens often means "until it stops"
@@ -104,11 +106,13 @@ class Target(NamedTuple):
     vocabulary: int
     positions: int
     checkpoint: Mapping[str, Any]  # from `checkpoint_options`
+    context: int = MAX_POSITIONS  # the longest prompt. An answer may go on past it, as in transformers
 
     @staticmethod
     def of(runner: Runner) -> "Target":
         vocabulary = runner.architecture.vocabulary
-        return Target(vocabulary, runner.positions, checkpoint_options(runner.inner, vocabulary))
+        options = checkpoint_options(runner.inner, vocabulary)
+        return Target(vocabulary, runner.positions, options, context_length(runner.inner.config))
 
 
 def seeds_for(seed: Any, count: int) -> list[int]:
@@ -138,7 +142,7 @@ def make_requests(
     **options: Any,
 ) -> list[Request]:
     """One for each sample of each prompt. `options` are fields of `SamplingParams`, and override `sampling`."""
-    vocabulary, positions, checkpoint = target
+    vocabulary, positions, checkpoint, context = target
     count = len(prompts := as_list("prompts", "token-id lists", prompts))
     if max_new_tokens is not None:
         max_new_tokens = whole_number("max_new_tokens", max_new_tokens, 0, MAX_POSITIONS)
@@ -170,6 +174,11 @@ def make_requests(
             raise ValueError(
                 f"prompts[{index}] has {len(tokens)} tokens: with {room} new ones it would pass the model's "
                 f"{positions} positions"
+            )
+        if len(tokens) > context:
+            raise ValueError(
+                f"prompts[{index}] has {len(tokens)} tokens, and the model's context holds {context}: shorten it, or "
+                "set the rotary scaling or max_position_embeddings in the model's config"
             )
         if own is not None and not hasattr(own, "tokenizer_info"):
             raise TypeError(f"grammar must be an xgrammar.CompiledGrammar, got {type(own).__name__}")

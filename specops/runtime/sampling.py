@@ -72,7 +72,9 @@ class SamplingParams:
     def __post_init__(self) -> None:
         amount("temperature", self.temperature)
         for name, value in self.given().items():
-            if name in COUNTS:
+            if name == "logprobs" and isinstance(value, bool):  # as in OpenAI's API
+                object.__setattr__(self, name, 0 if value else None)
+            elif name in COUNTS:
                 whole_number(name, value, *COUNTS[name])
             elif name in ("stop_strings", "json_schema"):
                 object.__setattr__(self, name, _stop_strings(value) if name == "stop_strings" else _schema(value))
@@ -101,7 +103,9 @@ class SamplingParams:
             )
         options |= {name: token_ids(name, options[name], vocabulary) for name in TOKEN_LISTS if name in options}
         if bias := dict(options.pop("logit_bias", ())):
-            options["logit_bias"] = dict(zip(token_ids("logit_bias", [*bias], vocabulary), bias.values(), strict=True))
+            options["logit_bias"] = dict(
+                zip(token_ids("list(logit_bias)", [*bias], vocabulary), bias.values(), strict=True)
+            )
         return dataclasses.replace(self, **options)
 
 

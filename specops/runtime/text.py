@@ -1,15 +1,10 @@
-"""The options that need a tokenizer: stop strings and JSON schemas."""
+"""A result's text, and the stop strings in it."""
 
 import functools
-import json
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 CONTEXT = 4  # characters that may decode otherwise at a window's start: a part of one, or a space
-GRAMMAR_BYTES = 64 << 20  # of compiled schemas that are remembered
-
-_compilers: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
 class Stop(NamedTuple):
@@ -56,19 +51,3 @@ def _first_stop(tokenizer: Any, strings: list[str], tokens: list[int], known: in
             whole = next(end for end in range(length, start - 1, -1) if text[:place].startswith(window(end)))
             return Stop(length, string, decode(tokenizer, tokens[:whole]) + text[len(window(whole)) : place])
     return None
-
-
-def compile_schema(tokenizer: Any, vocabulary: int, schema: Any) -> Any:
-    """An XGrammar `CompiledGrammar` for one line of JSON: where any spacing is allowed, small models never stop."""
-    try:
-        import xgrammar
-    except ImportError:
-        raise ValueError("a JSON schema needs XGrammar: run `pip install xgrammar`") from None
-    compilers = _compilers.setdefault(tokenizer, {})
-    if vocabulary not in compilers:
-        info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=vocabulary)
-        compilers[vocabulary] = xgrammar.GrammarCompiler(info, cache_limit_bytes=GRAMMAR_BYTES)
-    try:
-        return compilers[vocabulary].compile_json_schema(json.dumps(schema), any_whitespace=False)
-    except (RuntimeError, ValueError) as error:
-        raise ValueError(f"json_schema cannot be compiled: {str(error).rpartition(': ')[2].strip():.200}") from None
