@@ -146,7 +146,7 @@ def test_every_field_of_the_config_is_honoured_harmless_or_refused():
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
 @pytest.mark.parametrize("options", GREEDY, ids=field_of)
 def test_greedy_output_and_stream_are_those_of_transformers(options, monkeypatch):
-    monkeypatch.setitem(recycling.ROWS, "cpu", 60)
+    monkeypatch.setitem(recycling.FREE_ROWS, "cpu", 60)
     expected = theirs(streamer=(their_stream := Streamer()), **options)
     assert expected.tolist() != theirs(**dict(list(options.items())[1:])).tolist()
     # One oracle knows the answer; the other tempts with the tokens that the option rules out or cuts off.

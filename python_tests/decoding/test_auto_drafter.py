@@ -145,3 +145,19 @@ def test_sure_guesses_get_a_larger_tree_than_poor_ones():
     sizer = TreeSizer()
     usual = usual_rows(sizer, lambda rows: 10 + rows)
     assert sizer.choose(1, [0.01] * 15) == 0 < usual - 1 < sizer.choose(1, [0.9] * 15) == 15
+
+
+@pytest.mark.parametrize("roots", [8, 20])
+def test_a_short_job_loses_little_to_trials_where_every_row_costs(roots):
+    sizer, tokens, seconds = TreeSizer(), 0, 0
+    for _ in range(32):
+        count = sizer.choose(roots, CHANCES[: sizer.most_rows(roots) - roots])
+        sizer.record(roots + count, roots + count)
+        tokens, seconds = tokens + roots + sum(CHANCES[:count]), seconds + roots + count
+    assert tokens / seconds > 0.985
+
+
+def test_the_first_tree_is_smaller_where_its_rows_would_touch_more_experts():
+    dense, sparse = TreeSizer(), TreeSizer()
+    sparse.expect("cpu", lambda rows: rows**0.6)
+    assert sparse.choose(1, CHANCES[:3]) < dense.choose(1, CHANCES[:3]) == 3

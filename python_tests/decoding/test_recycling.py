@@ -9,7 +9,7 @@ from specops.drafters import recycling
 
 @pytest.fixture(autouse=True)
 def gpu_sized_trees(monkeypatch):
-    monkeypatch.setitem(recycling.ROWS, "cpu", 60)
+    monkeypatch.setitem(recycling.FREE_ROWS, "cpu", 60)
 
 
 def test_a_tree_holds_each_tokens_likeliest_successors_in_order():

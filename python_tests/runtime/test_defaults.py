@@ -153,7 +153,7 @@ def test_what_a_drafter_learns_from_a_prompt_serves_no_other(name, monkeypatch):
 
 def test_recycling_serves_only_a_prompt_and_its_samples_unless_shared(monkeypatch):
     monkeypatch.setattr("specops.drafters.recycling.MOST_NODES", 3)
-    monkeypatch.setitem(drafters.recycling.ROWS, "cpu", 60)
+    monkeypatch.setitem(drafters.recycling.FREE_ROWS, "cpu", 60)
     model = bigram(torch.eye(30).roll(1, 1) + 0.01)  # it counts
 
     def steps(*batches, share=False):

@@ -27,7 +27,7 @@ ON_GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_availab
 @pytest.fixture(params=["cpu", ON_GPU])
 def device(request, monkeypatch):
     monkeypatch.setattr(graphs, "ROWS", (1, 4, 16, 64, 128))
-    monkeypatch.setitem(drafters.recycling.ROWS, "cpu", 30)
+    monkeypatch.setitem(drafters.recycling.FREE_ROWS, "cpu", 30)
     return request.param
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import specops
 from specops._messages import note
+from specops.drafters import quantized_self
 from specops.dream import DreamDrafter
 from specops.dream._storage import holds_drafter
 from specops.runtime.loading import load_model, load_tokenizer
@@ -25,6 +26,8 @@ def check_drafter_flags(names: Sequence[str], args: argparse.Namespace) -> None:
 
 def make_drafter(name: str, args: argparse.Namespace, target: Any, target_tokenizer: Any) -> Any:
     """What `Decoder` takes. `--corpus` is the caller's to add, as it can be refused before the model loads."""
+    if name == "self":
+        return quantized_self(target, vocab=_vocab(args, target, target_tokenizer) if args.vocab else None)
     if name in NAMED_DRAFTERS:
         return NAMED_DRAFTERS[name]
     if holds_drafter(Path(name)):

@@ -72,7 +72,7 @@ class Decoder:
             drafter = quantize_model(drafter, weights) if isinstance(drafter, torch.nn.Module) else drafter
         self.model, self.share, self._runner = model, share, admit(model)
         self.lock = threading.RLock()  # held for a whole `generate`, and for each step of a stream
-        self.graphs, self._drafter = Graphs(graphs), make_drafter(drafter)
+        self.graphs, self._drafter = Graphs(graphs), make_drafter(drafter, model)
         if controller is not None:
             self._drafter = Controlled(self._drafter, controller)
         for layer in self._drafter.observed_layers:

@@ -6,6 +6,7 @@ from specops.drafters.corpus_file import load_corpus, save_corpus
 from specops.drafters.exits import dynamic_exit, early_exit
 from specops.drafters.model import ModelDrafter
 from specops.drafters.retrieving import retrieval
+from specops.drafters.rounded import quantized_self
 from specops.drafters.skipping import searched_layers, skip_layers
 from specops.drafters.small_cache import attended_keys, recent_keys
 from specops.drafters.staging import staged
@@ -18,6 +19,7 @@ __all__ = [
     "dynamic_exit",
     "early_exit",
     "load_corpus",
+    "quantized_self",
     "recent_keys",
     "retrieval",
     "save_corpus",

@@ -10,6 +10,7 @@ from specops.drafters.recycling import Recycling
 from specops.drafters.tree_size import TreeSizer
 from specops.runtime.draft import Draft
 from specops.runtime.request import Request
+from specops.runtime.session import Session
 
 
 class AutoDrafter(Recycling):
@@ -17,6 +18,9 @@ class AutoDrafter(Recycling):
         self.grower = _host.TreeGrower(corpus)
         self.sizer = TreeSizer()
         self.began = 0.0
+
+    def attach(self, session: Session) -> None:
+        self.sizer.expect(session.device.type, session.architecture.weights_read)
 
     def start(self, requests: Sequence[Request]) -> None:
         self.grower.start()
@@ -29,7 +33,7 @@ class AutoDrafter(Recycling):
             self.sequences[request.index] = self.grower.add_sequence(
                 request.tokens, request.prompt_length, temperature, request.seed, group
             )
-        if requests[0].group is not None:
+        if any(request.group is not None for request in requests):
             self.sizer.forget_rate()
 
     def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
@@ -47,6 +51,16 @@ class AutoDrafter(Recycling):
         chances = self.grower.grow([self.sequences[each.index] for each in requests], depths, budget, limits.nodes)
         return [Draft(tokens, parents) for tokens, parents in self.grower.keep(self.sizer.choose(roots, chances))]
 
+    def likeliest_tree(self, request: Request, count: int) -> Draft:
+        """Of up to that many tokens, with their chances, whatever they cost. It is not to be observed."""
+        chances = self.grower.grow([self.sequences[request.index]], [request.room], count)
+        ((tokens, parents),) = self.grower.keep(count)
+        return Draft(tokens, parents, values=chances)
+
     def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
-        self.grower.observe(emitted, *self.likeliest(logits))
-        self.sizer.record(len(logits), time.perf_counter() - self.began)
+        self.learn(emitted, *self.likeliest(logits))
+
+    def learn(self, emitted: Sequence[Sequence[int]], tokens: list[list[int]], shares: list[list[float]]) -> None:
+        """From each node's likeliest tokens, and their shares of those tokens' probability."""
+        self.grower.observe(emitted, tokens, shares)
+        self.sizer.record(len(tokens), time.perf_counter() - self.began)

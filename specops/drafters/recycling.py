@@ -8,6 +8,7 @@ from torch import Tensor
 from specops import _host
 from specops.controllers._limits import UNLIMITED
 from specops.drafters.base import Drafter, Learnt
+from specops.drafters.tree_size import FREE_ROWS
 from specops.ops.sampling import draw_children
 from specops.runtime.draft import Draft
 from specops.runtime.request import Request
@@ -16,7 +17,6 @@ from specops.runtime.transfer import receive, start_receiving
 
 # A rough prior for how often each of a token's remembered successors is the next one. It only shapes the tree.
 ACCEPTANCE = (0.4, 0.1, 0.05, 0.03, 0.02, 0.015, 0.01, 0.01)
-ROWS = {"cpu": 6, "cuda": 256}  # in a step: about where arithmetic starts to cost more than reading the weights
 MOST_NODES, MOST_DEPTH = 32, 6
 
 
@@ -48,7 +48,7 @@ class RecyclingDrafter(Recycling):
         self.successors = Learnt[dict[int, list[int]]]({})
 
     def attach(self, session: Session) -> None:
-        self.rows = ROWS[session.device.type]
+        self.rows = FREE_ROWS[session.device.type]
         self.successors.clear()
 
     def join(self, requests: Sequence[Request]) -> None:

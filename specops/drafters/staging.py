@@ -30,7 +30,7 @@ def staged(model: Any, drafter: Any = "auto", *, depth: int = 4, passes: int | N
     """
     depth = whole_number("depth", depth, 1, MAX_DEPTH)
     passes = depth if passes is None else whole_number("passes", passes, 1, MAX_DEPTH)
-    return StagedDrafter(admit(model), make_drafter(drafter), depth, passes)
+    return StagedDrafter(admit(model), make_drafter(drafter, model), depth, passes)
 
 
 class StagedDrafter(Drafter):

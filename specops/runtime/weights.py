@@ -16,27 +16,28 @@ from specops.runtime.admission import admit
 from specops.runtime.quantized_layers import QuantizedLinear, is_torchao
 
 BITS = {"int8": 8, "int4": 4}
-HEAD_BITS = 8  # an error there goes straight into the logits
 KEPT = ("kv_b_proj", "gate", "router")  # our MLA reads the first itself, and a router chooses by small margins
 SAMPLED_TOKENS = {"int8": 2, "int4": 64}  # at 8 bits, the rounding of the inputs is the larger error
 LINE = 64  # bytes
 
 
-def quantize_model(model: Any, weights: str, *, in_place: bool = False) -> Any:
+def quantize_model(model: Any, weights: str, *, in_place: bool = False, head: str = "int8") -> Any:
     """A transformers model on the CPU with the matrices of its language model rounded. **It changes the output.**
 
     Args:
         weights: "int8" or "int4".
         in_place: changes the model itself, and lets go of each matrix once it is rounded. Otherwise the model is left
             as it was, and the result shares its other parameters.
+        head: the LM head's own. An error there goes straight into the logits.
     """
-    if not isinstance(weights, str) or weights not in BITS:
-        raise ValueError(f'weights must be "int8" or "int4", got {weights!r}')
+    for option, given in (("weights", weights), ("head", head)):
+        if not isinstance(given, str) or given not in BITS:
+            raise ValueError(f'{option} must be "int8" or "int4", got {given!r}')
     _check(model, weights)
     model = model if in_place else _with_own_modules(model, {})
     importance = _layers_to_round(model, weights)
-    head = model.get_output_embeddings()
-    bits = {name: HEAD_BITS if model.get_submodule(name) is head else BITS[weights] for name in importance}
+    lm_head = model.get_output_embeddings()
+    bits = {name: BITS[head if model.get_submodule(name) is lm_head else weights] for name in importance}
     sizes = {name: _matrix(model.get_submodule(name)).shape for name in bits}
     shapes = [quantized_shape(outputs, inputs, bits[name]) for name, (outputs, inputs) in sizes.items()]
     for name, rounded in zip(bits, _in_huge_pages(shapes), strict=True):
