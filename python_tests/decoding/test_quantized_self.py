@@ -70,6 +70,7 @@ def test_it_stops_using_a_copy_that_is_no_faster(machine):
 
 def test_lookups_spare_the_copy_most_passes_on_a_text_that_repeats(machine):
     model = tiny(**WIDE, initializer_range=0.02, tie_word_embeddings=True)
+    model.model.norm.weight.data *= 20  # so that it is sure
     (result,) = specops.Decoder(model, "self").generate([[5]], 100)
     assert len({*result.tokens}) < 9 and result.steps < 20 and machine["passes"] < 25
 

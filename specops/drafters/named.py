@@ -24,6 +24,7 @@ def make_drafter(drafter: Any, target: Any = None) -> Drafter:
         return quantized_self(target)
     if drafter not in [*NAMED]:
         raise ValueError(
-            f'drafter must be "auto", "self", "recycle", None, a transformers model or a specops.Drafter, got {drafter!r}'
+            'drafter must be "auto", "self", "recycle", None, a transformers model or a specops.Drafter, '
+            f"got {drafter!r}"
         )
     return NAMED[drafter]()

@@ -16,7 +16,8 @@ from specops.drafters.auto import AutoDrafter
 from specops.drafters.base import Drafter
 from specops.drafters.levels import TargetReader
 from specops.drafters.tree_size import TreeSizer
-from specops.runtime.draft import Draft
+from specops.runtime.draft import Draft, Tree
+from specops.runtime.placing import rooted
 from specops.runtime.request import Request
 from specops.runtime.sampling import SamplingParams
 from specops.runtime.session import Session, shared_length
@@ -26,7 +27,6 @@ BLUR = 0.4  # in logits: about how far rounding moves the gap between two tokens
 SURPRISE = 0.02  # the chance that the target picks none of the tokens that were scored
 LEAST_CHANCE = 0.02
 MOST_PASSES = 16
-POWER, YIELD = 3, 1.1
 
 
 def quantized_self(model: Any, *, vocab: Sequence[int] | Tensor | None = None) -> Drafter:
@@ -35,7 +35,7 @@ def quantized_self(model: Any, *, vocab: Sequence[int] | Tensor | None = None) -
     Args:
         vocab: the only tokens that the copy's head scores, beside a prompt's own. By default, all.
     """
-    return _QuantizedSelf(model, quantize_model(model, "int4", head="int4"), vocab=vocab)
+    return QuantizedSelf(model, quantize_model(model, "int4", head="int4"), vocab=vocab)
 
 
 class Node(NamedTuple):
@@ -52,7 +52,17 @@ class Growing:
         self.nodes: list[Node] = []
         self.tip, self.chance = -1, 1.0  # the chain's last node
 
-    def add(self, tokens: list[int], chances: list[float]) -> None:
+    def follow(self, read: Tree, tokens: list[list[int]], chances: list[list[float]]) -> list[int]:
+        """Takes the copy's best tokens down a tree that it has read, as far as that has them. Gives the path."""
+        children, path = {(parent, token): node for node, (token, parent) in enumerate(zip(*read, strict=True))}, [0]
+        while True:
+            picks = [max(token, 0) for token in tokens[path[-1]]]  # a row of NaN has none
+            self._add(picks, chances[path[-1]])
+            if (path[-1], picks[0]) not in children:
+                return path
+            path.append(children[path[-1], picks[0]])
+
+    def _add(self, tokens: list[int], chances: list[float]) -> None:
         """The chain goes on by the first of these."""
         first = len(self.nodes)
         for rank, (token, chance) in enumerate(zip(tokens, chances, strict=True)):
@@ -74,7 +84,7 @@ class Growing:
         return Draft([node.token for node in nodes], [places[node.parent] for node in nodes], values=chances)
 
 
-class _QuantizedSelf(TargetDrafter):
+class QuantizedSelf(TargetDrafter):
     """The copy decodes ahead, itself speculating by lookups, for as long as a pass of it is worth its time."""
 
     def __init__(self, model: Any, rounded: Any, **options: Any) -> None:
@@ -150,45 +160,32 @@ class _QuantizedSelf(TargetDrafter):
         return Growing(ahead)
 
     def _worth_a_pass(self, trees: list[Growing], most: int) -> list[Growing]:
-        """Those whose chains should go on. A pass adds little where the lookups are sure already."""
+        """Those whose chains should go on. A pass adds about a token to each, at the chance of its chain."""
         passes, target = self._lookups.sizer, self._sizer
         rows = len(trees) + sum(node.chance > 0.5 for tree in trees for node in tree.nodes)
-        gains = {}
-        for tree in trees if rows < len(trees) + most else ():
-            if tree.ahead.room:
-                sure = max(self._lookups.likeliest_tree(tree.ahead, 1).values or [0.0])
-                gains[tree] = tree.chance * (1 - sure**POWER) * YIELD
-        if not (passes.known and target.rate):  # until both are timed, a short chain is the usual best
-            return [tree for tree, gain in gains.items() if gain > (0.6 if len(trees) == 1 else 0.9)]
-        row_price = target.rate * max(target.cost(2 * rows) - target.cost(rows), 0) / rows
-        gains = {tree: gain - row_price for tree, gain in gains.items() if gain > row_price}
-        return [*gains] if gains and sum(gains.values()) > target.rate * passes.cost(len(gains)) else []
+        growing = [tree for tree in trees if tree.ahead.room and rows < len(trees) + most]
+        if not (passes.known and target.rate):  # until both are timed
+            return [tree for tree in growing if tree.chance > (0.55 if len(trees) == 1 else 0.9)]
+        row_price = target.rate * (target.cost(2 * rows) - target.cost(rows)) / rows  # in tokens
+        growing = [tree for tree in growing if tree.chance > row_price]
+        gain = sum(tree.chance - row_price for tree in growing)
+        return growing if growing and gain > target.rate * passes.cost(len(growing)) else []
 
     def _run_ahead(self, trees: list[Growing]) -> None:
         """One pass of the copy, over each chain's last token and its lookups."""
-        aheads = [tree.ahead for tree in trees]
-        drafts = self._lookups.propose(aheads)
-        rooted = [
-            ([each.tokens[-1], *draft.tokens], [-1, *(parent + 1 for parent in draft.parents or ())])
-            for each, draft in zip(aheads, drafts, strict=True)
-        ]
-        plan = self._copy.plan_checked({each.index: own for each, own in zip(aheads, rooted, strict=True)})
-        scored = self._copy.forward(plan, head=False)
-        rows = [each for each, (tokens, _) in zip(aheads, rooted, strict=True) for _ in tokens]
+        texts = [tree.ahead for tree in trees]
+        pairs = zip(texts, self._lookups.propose(texts), strict=True)
+        read = {text.index: rooted(self._copy, text, draft) for text, draft in pairs}
+        scored = self._copy.forward(plan := self._copy.plan_checked(read), head=False)
+        rows = [text for text in texts for _ in read[text.index][0]]
         self._head.aim_at(rows, True, False)
-        depths = plan.positions - torch.tensor([len(each.tokens) - 1 for each in rows])
+        depths = plan.positions - torch.tensor([len(text.tokens) - 1 for text in rows])
         ids, scores = self._head.likeliest(scored.logits, _host.GUESSES, depths)
         tokens, chances = ids.tolist(), ((scores / BLUR).softmax(1) * (1 - SURPRISE)).nan_to_num(0).tolist()
-        paths, runs = [], []
-        for tree, (own, parents), first in zip(trees, rooted, plan.bounds, strict=False):
-            children, path = {pair: node for node, pair in enumerate(zip(parents, own, strict=True))}, [0]
-            while True:
-                picks = [max(token, 0) for token in tokens[first + path[-1]]]
-                tree.add(picks, chances[first + path[-1]])
-                if (path[-1], picks[0]) not in children:
-                    break
-                path.append(children[path[-1], picks[0]])
-            paths.append(path)
-            runs.append(tree.ahead.tokens[-len(path) :])
+        paths = [
+            tree.follow(own, tokens[first:], chances[first:])
+            for tree, own, first in zip(trees, read.values(), plan.bounds, strict=False)
+        ]
+        runs = [text.tokens[-len(path) :] for text, path in zip(texts, paths, strict=True)]
         self._copy.commit(scored, paths)
         self._lookups.learn(runs, tokens, self._head.logprobs.softmax(1).tolist())
