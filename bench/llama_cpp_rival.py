@@ -1,22 +1,30 @@
-"""llama.cpp as a contender, on the same weights in float16. It needs `llama-cpp-python` and `gguf`."""
+"""llama.cpp as a contender. It needs `llama-cpp-python` and `gguf`."""
 
+import ctypes
 import importlib.util
 import json
 import math
+import subprocess
+import sys
+import time
+import zlib
+from pathlib import Path
 
 import torch
 
 from specops.comparison import Stopwatch
 
-LOOKED_UP = 2  # tokens a step: what its documentation advises for a CPU
+LOOKED_UP = 3  # tokens a pass
+FLASH_ATTENTION = True
+TURN_TOKENS = 16
+SPIN_SECONDS = 0.03  # an idle OpenMP thread spins for less than this before it sleeps
 
 
-def absence(model):
+def require(model):
     if missing := [name for name in ("llama_cpp", "gguf") if importlib.util.find_spec(name) is None]:
-        return f"{missing[0]} is not installed"
+        raise ValueError(f"{missing[0]} is not installed: see docs/benchmarks.md, or choose other --contenders")
     if model.device.type != "cpu" or model.config.model_type != "llama":
-        return "it is compared only for Llama models on a CPU"
-    return None
+        raise ValueError("llama.cpp is compared only for Llama models on a CPU: choose other --contenders")
 
 
 def write_gguf(model, tokenizer, path):
@@ -46,34 +54,58 @@ def write_gguf(model, tokenizer, path):
     writer.close()
 
 
+def gguf_file(model, tokenizer, kind, folder):
+    """It is made once. `kind` is one of llama.cpp's types, such as "Q4_0"."""
+    samples = [weight.detach().flatten()[-64:].float() for weight in model.parameters()]  # a name may be used again
+    path = folder / f"{Path(model.name_or_path).name}-{zlib.crc32(torch.cat(samples).numpy()):08x}-{kind}.gguf"
+    if path.exists():
+        return path
+    print(f"writing {path}", file=sys.stderr)
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    if kind == "F16":
+        write_gguf(model, tokenizer, partial)
+    else:
+        import llama_cpp
+
+        llama_cpp._logger.set_verbose(False)
+        source, options = gguf_file(model, tokenizer, "F16", folder), llama_cpp.llama_model_quantize_default_params()
+        options.ftype, options.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), torch.get_num_threads()
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(options)):
+            raise ValueError(f"llama.cpp cannot make {kind} of {source}")
+    return partial.replace(path)
+
+
+class Worker(subprocess.Popen):
+    """A process of `llama_cpp_worker.py`, which ends with the `with` block. Calling it calls a method there."""
+
+    def __init__(self, path, positions):
+        options = json.dumps([str(path), positions, torch.get_num_threads(), FLASH_ATTENTION])
+        command = [sys.executable, Path(__file__).with_name("llama_cpp_worker.py"), options]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self("prefill", [0])  # so that its loading slows nobody's turn
+
+    def __call__(self, *call):
+        time.sleep(SPIN_SECONDS)
+        print(json.dumps(call), file=self.stdin, flush=True)
+        if not (answer := self.stdout.readline()):
+            raise ValueError(f"llama.cpp ended with status {self.wait()}")
+        time.sleep(SPIN_SECONDS)
+        return json.loads(answer)
+
+
 class LlamaCpp:
-    """It takes one request at a time, and cancels it after `most` tokens."""
+    """It takes one request at a time, and cancels it after `most` tokens. Several may share a worker."""
 
-    def __init__(self, path, positions, lookup=False, most=math.inf):
-        from llama_cpp import Llama
-        from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-
-        drafter = LlamaPromptLookupDecoding(num_pred_tokens=LOOKED_UP) if lookup else None
-        self.most, threads = most, torch.get_num_threads()
-        self.engine = Llama(
-            str(path), n_ctx=positions, n_threads=threads, n_threads_batch=threads, seed=0, verbose=False,
-            draft_model=drafter, logits_all=lookup, use_mmap=False,  # mapped weights are slower
-        )  # fmt: skip
+    def __init__(self, worker, looked_up=0, most=math.inf):
+        self.worker, self.looked_up, self.most = worker, looked_up, most
 
     def run(self, requests):
-        (request,), engine, pending, stopwatch = requests, self.engine, [], Stopwatch(requests)
-
-        def next_pass(tokens):  # it yields tokens one by one, so only this shows where a pass ended
-            if pending:
-                stopwatch.add([pending])
-                pending.clear()
-            type(engine).eval(engine, tokens)
-
-        engine.eval, sampling, most = next_pass, request.sampling, min(request.room, self.most)
-        tokens = engine.generate(request.tokens.copy(), temp=sampling.temperature, top_k=0, top_p=1.0, min_p=0.0)
-        for count, token in enumerate(tokens, 1):
-            pending.append(token)
-            if token in sampling.stop_tokens or count == most:
-                break
-        stopwatch.add([pending])
+        (request,), stopwatch = requests, Stopwatch(requests)
+        while (count := min(request.room, TURN_TOKENS, self.most - len(request.result.tokens))) > 0:
+            sampling, seed = request.sampling, (request.seed + len(request.tokens)) % 2**31
+            options = sampling.temperature, seed, [*(sampling.stop_tokens or ())], self.looked_up
+            for tokens, seconds in self.worker("decode", request.tokens, count, *options):
+                stopwatch.add([tokens], seconds)
+            yield
         request.finish("cancelled")  # unless it has a reason already

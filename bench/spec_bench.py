@@ -1,117 +1,227 @@
-"""`python -m bench.spec_bench QUESTIONS.jsonl`: exactness and speed on the first prompts of Spec-Bench's six tasks."""
+"""`python -m bench.spec_bench QUESTIONS.jsonl`: one model's speed on Spec-Bench's six tasks, beside its rivals'."""
 
+import argparse
+import collections
+import contextlib
+import functools
 import itertools
+import math
 import sys
-import tempfile
-from collections import defaultdict
+import time
 from pathlib import Path
 
 import torch
 
 import specops
-from bench import llama_cpp_rival, results, tables
-from bench.methods import race
-from bench.transformers_rival import UNFILTERED, SharedPrefill, Transformers
+from bench import llama_cpp_rival, precisions, results, tables, transformers_rival
+from bench.figures import figure, rate, speedup, token_seconds
+from bench.llama_cpp_rival import LOOKED_UP, LlamaCpp
+from bench.methods.race import first_prompts
 from specops.cli.main import report_errors
-from specops.comparison import PLAIN, Comparison
-from specops.runtime.loading import load_model, load_tokenizer
+from specops.comparison.comparison import take_turns
+from specops.comparison.texts import first_difference
+from specops.runtime.loading import encode, load_model, load_tokenizer
 
-TREES = "specops, trees"
-TEMPERATURES = (0.0, 0.8)
-SHORT = 24  # tokens for the rivals that take longest. A shorter context can only favour those without drafts
-NEAR_TIE, ROUGH_TIE = 1e-4, 1.0  # in logits. Rivals may compute in 16 bits
-
-
-def rivals_by_batch(args, model, original, prompts, scratch):
-    prefill, assistant = SharedPrefill(original), load_model(args.assistant, args.device, torch.float32)
-    batched = {"transformers, float32": original, "transformers, 16-bit": model}
-    batched = {name: Transformers(each, SHORT, prefill) for name, each in batched.items()}
-    single = {
-        "transformers, prompt lookup": Transformers(original, prompt_lookup_num_tokens=10),
-        "transformers, assisted": Transformers(original, SHORT, assistant_model=assistant),
-    }
-    if 1 in args.batches and not llama_cpp_rival.absence(model):
-        llama_cpp_rival.write_gguf(model, load_tokenizer(args.model), path := scratch / "model.gguf")
-        positions = max(map(len, prompts)) + args.new_tokens + 16
-        single["llama.cpp"] = llama_cpp_rival.LlamaCpp(path, positions, most=SHORT)
-        single["llama.cpp, prompt lookup"] = llama_cpp_rival.LlamaCpp(path, positions, lookup=True)
-    return {batch: batched | (single if batch == 1 else {}) for batch in args.batches}
+TEMPERATURES = {"greedy": 0.0, "temperature 0.8": 0.8}
+PLAIN, EXACT, ROUNDED, GGUF = "plain", ("auto", "self", "recycle"), ("int8", "int4"), ("Q8_0", "Q4_0", "Q4_K_M")
+CONTENDERS = *EXACT, *ROUNDED, *GGUF, "F16", "BF16", "transformers"
+SHORT = 16  # tokens for the rivals without drafts, whose rate is steady. A shorter context can only favour them
+BATCH = 8
+# Ours, what it is set against, and the least ratio in all tasks and in any one.
+RATIOS = [
+    ("auto", (PLAIN,), None, None),
+    ("self", (PLAIN,), 1.6, 1.3),
+    ("recycle", (PLAIN,), None, None),
+    ("int8", ("Q8_0",), 1.3, None),
+    ("int4", ("Q4_0", "Q4_K_M"), 1.3, None),
+    ("auto", ("transformers",), 2, None),
+]
 
 
-def row(comparison, batch, temperature, model_name):
-    names = {name: name for name in comparison.others if not name.startswith("specops")} | {"specops, plain": PLAIN}
-    names |= {name: name for name in comparison.others}
-    rates = {shown: comparison.stats(name).tokens_per_second for shown, name in names.items()}
-    families = {"transformers": "the fastest of transformers", "specops, plain": "our plain decoding"}
-    gains = [
-        f"{rates[TREES] / max(own):.2f}x {title}"
-        for family, title in (families | {"llama": "llama.cpp's best"}).items()
-        if (own := [rate for name, rate in rates.items() if name.startswith(family)])
-    ]
-    ways = {shown: {} for shown in names}
-    for (shown, name), task in itertools.product(names.items(), comparison.categories):
-        stats = comparison.stats(name, task)
-        ways[shown][task] = stats.tokens, round(stats.passes), stats.seconds
-    title = f"Batch {batch}, " + (f"temperature {temperature}" if temperature else "greedy")
-    absent = {"llama.cpp": why} if batch == 1 and (why := llama_cpp_rival.absence(comparison.plain.model)) else {}
-    return dict(title=title, note=f"{model_name}. Trees are {', '.join(gains)}.", ways=ways, absent=absent)
+class Subject:
+    """The model, at each precision that is asked for."""
+
+    def __init__(self, args):
+        self.args, self.name = args, Path(args.model).name
+        self.model, self.tokenizer = load_model(args.model, args.device), load_tokenizer(args.model)
+        self.at = functools.cache(lambda kind: specops.quantize_model(self.model, kind) if kind else self.model)
+        if self.chosen((*GGUF, "F16", "BF16")):
+            llama_cpp_rival.require(self.model)
+
+    def chosen(self, names):
+        return [name for name in names if name in self.args.contenders]
+
+    def worker(self, kind, positions):
+        path = llama_cpp_rival.gguf_file(self.model, self.tokenizer, kind, self.args.gguf)
+        return llama_cpp_rival.Worker(path, positions)
+
+    def prompts(self, per_task):
+        """Lists that have a (task, tokens) for each task."""
+        tasks = itertools.groupby(first_prompts(self.args.questions, per_task), lambda each: each[0])
+        return [*zip(*([(task, encode(self.tokenizer, text)) for _, text in own] for task, own in tasks), strict=False)]
 
 
-@torch.inference_mode()
-def worst_gap(original, prompt, tokens):
-    """How far under transformers' best logit any of these tokens is, each after those before it."""
-    ids = torch.tensor([[*prompt, *tokens]], device=original.device)
-    logits = original(ids[:, :-1], logits_to_keep=len(tokens)).logits[0]
-    return float((logits.amax(1) - logits.gather(1, ids[0, -len(tokens) :, None])[:, 0]).max())
+class Round:
+    """One batch of prompts. Our decoders of the same weights share its prefill, which is in no rate."""
+
+    def __init__(self, plain, prompts, number):
+        self.plain, self.prompts, self.number, self.conversations = plain, prompts, number, {}
+
+    def requests(self, contender, new_tokens, temperature):
+        options = dict(temperature=temperature, seed=self.number, **transformers_rival.UNFILTERED)
+        if not isinstance(contender, specops.Decoder):
+            return self.plain.admit(self.prompts, new_tokens, **options)
+        if contender.model not in self.conversations:
+            self.conversations[contender.model] = fresh = [specops.Conversation() for _ in self.prompts]
+            specops.Decoder(contender.model, None).generate(self.prompts, 1, conversation=fresh)
+        return contender.admit(self.prompts, new_tokens, conversation=self.conversations[contender.model], **options)
+
+    def decode(self, contenders, *setting):
+        """Each one's results, and for our exact ones, how many texts are plain decoding's or differ in each way."""
+        requests = {name: self.requests(contender, *setting) for name, contender in contenders.items()}
+        answers, texts = take_turns(contenders, requests, self.plain.model.device, self.number), {}
+        for name in answers.keys() & EXACT:
+            cases = zip(self.requests(self.plain, *setting), answers[PLAIN], answers[name], strict=True)
+            found = [first_difference(self.plain, *each) for each in cases]
+            texts[name] = collections.Counter(each.kind if each else "same" for each in found)
+            if texts[name]["different"]:
+                raise ValueError(f'the text with "{name}" is not that of plain decoding: {found}')
+        return answers, texts
 
 
-def check_greedy_texts(rounds, original, is_exact):
-    """Ours are transformers' own, but for ties. The rivals' part from ours only where it is close."""
-    texts, gaps = set(), defaultdict(list)
-    for prompts, (answers, differences) in rounds:
-        for name in (PLAIN, TREES):
-            texts.update(zip(map(tuple, prompts), (tuple(each.tokens) for each in answers[name]), strict=True))
-        for name, own in differences.items():
-            gaps[name] += [each.gap if each else 0 for each in own]
-    gap = max(worst_gap(original, *text) for text in texts)
-    print(f"No token of our {len(texts)} greedy texts is more than {gap:.2g} under transformers' best logit.")
-    if is_exact and not gap < NEAR_TIE:
-        raise ValueError(f"a text differs from transformers' by more than a tie: {gap}")
-    for name, own in gaps.items():
-        print(f"{name}: {own.count(0)} of {len(own)} texts are plain decoding's; the widest gap is {max(own):.2g}.")
-        if sum(gap > ROUGH_TIE for gap in own) > len(own) / 10:
-            raise ValueError(f"{name} does not decode this model")
+def contenders_of(subject, stack, positions):
+    """A rival has several settings: what stands before the comma in their names is the same."""
+    contenders = {PLAIN: specops.Decoder(subject.model, None)}
+    contenders |= {name: specops.Decoder(subject.model, name) for name in subject.chosen(EXACT)}
+    contenders |= {name: specops.Decoder(subject.at(name), "auto") for name in subject.chosen(ROUNDED)}
+    for kind in subject.chosen(GGUF):
+        worker = stack.enter_context(subject.worker(kind, positions + LOOKED_UP))
+        contenders |= {kind: LlamaCpp(worker, most=SHORT), f"{kind}, lookup": LlamaCpp(worker, LOOKED_UP)}
+    if subject.chosen(["transformers"]):
+        contenders |= transformers_rival.at_its_best(subject.args.model, subject.args.device, SHORT)
+    return contenders
 
 
-def run(args, scratch):
-    device = torch.device(args.device)
-    tasks = [task for task, _ in race.first_prompts(args.questions, args.prompts_per_task)]
+def shown(name):
+    if name.startswith(GGUF):
+        return f"llama.cpp {name}"
+    return name if name.startswith("transformers") else f"specops, {name}" + ", auto" * (name in ROUNDED)
+
+
+def decoding_rows(model, setting, rounds):
+    """The sections of a results file. Each round is a task, each contender's results, and the texts' counts."""
+    names, tasks = [*rounds[0][1]], [*dict.fromkeys(task for task, _, _ in rounds)]
+
+    def seconds(name, task):
+        return [token_seconds(answers[name]) for own, answers, _ in rounds if task in (own, "all")]
+
+    def totals(name, task):
+        stats = sum(answers[name][0].stats for own, answers, _ in rounds if own == task)
+        return stats.tokens, stats.steps, stats.seconds
+
+    ratios, figures = {}, {}
+    for ours, rivals, least, least_in_a_task in RATIOS:
+        if ours not in names or not (settings := [name for name in names if name.split(",")[0] in rivals]):
+            continue
+        against = " and ".join(dict.fromkeys(name.split(",")[0] for name in settings))
+        what, gains = f"{ours} over {against if rivals == (PLAIN,) else f'the best of {against}'}", {}
+        for task in (*tasks, "all"):
+            best = max((seconds(name, task) for name in settings), key=rate)
+            gains[task] = speedup(seconds(ours, task), best)
+        ratios[what] = {task: [each for each in gain if not math.isnan(each)] for task, gain in gains.items()}
+        if least:
+            figures |= figure(model, f"{what}, {setting}", gains["all"], least=least)
+        if least_in_a_task:
+            task = min(tasks, key=gains.get)
+            figures |= figure(model, f"{what}, {setting}, worst task", gains[task], least=least_in_a_task, note=task)
+    note = f"{len(rounds)} prompts."
+    for name in filter(rounds[0][2].get, names):
+        counts = sum((texts[name] for _, _, texts in rounds), collections.Counter())
+        note += (
+            f" The texts with {name}, beside plain decoding's: {', '.join(f'{n} {how}' for how, n in counts.items())}."
+        )
+    ways = {shown(name): {task: totals(name, task) for task in tasks} for name in names}
+    row = dict(title=f"{model}, {setting}", note=note, ways=ways, absent={}, ratios=ratios)
+    return {"decoding": {row["title"]: row}, "figures": figures}
+
+
+def decoding(subject):
+    """It yields the results so far whenever every task has had another prompt."""
+    args, rounds, numbers = subject.args, {setting: [] for setting in TEMPERATURES}, itertools.count()
+    sweeps = subject.prompts(args.prompts_per_task)
+    with contextlib.ExitStack() as stack:
+        longest = max(len(prompt) for sweep in sweeps for _, prompt in sweep)
+        contenders = contenders_of(subject, stack, longest + args.new_tokens)
+        for sweep in sweeps:
+            for task, prompt in sweep:
+                print(f"{time.strftime('%X')} {task}, {len(prompt)} tokens", file=sys.stderr)
+                latest = Round(contenders[PLAIN], [prompt], next(numbers))
+                for setting, temperature in TEMPERATURES.items():
+                    rounds[setting].append((task, *latest.decode(contenders, args.new_tokens, temperature)))
+            check_rivals([answers for _, answers, _ in rounds["greedy"]])
+            yield from (decoding_rows(subject.name, *each) for each in rounds.items())
+
+
+def check_rivals(rounds):
+    """Rounded weights give other texts, so this only catches a wrong model. The part "kl" is the finer check."""
+    for name in rounds[0]:
+        if not any(answers[name][0].tokens[0] == answers[PLAIN][0].tokens[0] for answers in rounds):
+            raise ValueError(f"{shown(name)} does not decode this model: no greedy answer starts as ours does")
+
+
+def batches(subject):
+    """Each job gets new decoders, so that all that "auto" spends on finding its tree's size is counted."""
+    args, model = subject.args, subject.model
+    prompts = [prompt for sweep in subject.prompts(BATCH * args.jobs) for _, prompt in sweep][: BATCH * args.jobs]
+    seconds = collections.defaultdict(lambda: ([], []))
+    for number, first in enumerate(range(0, len(prompts), BATCH)):
+        latest, figures = Round(specops.Decoder(model, None), prompts[first : first + BATCH], number), {}
+        for length, (setting, temperature) in itertools.product(args.job_tokens, TEMPERATURES.items()):
+            decoders = {"auto": specops.Decoder(model, "auto"), PLAIN: specops.Decoder(model, None)}
+            answers, _ = latest.decode(decoders, length, temperature)
+            what = f"batch {BATCH}, auto over plain, jobs of {length} tokens, {setting}"
+            for own, name in zip(seconds[what], decoders, strict=True):
+                own.append(token_seconds(answers[name]))
+            note = "tokens a second: {:.1f} and {:.1f}".format(*map(rate, seconds[what]))
+            figures |= figure(subject.name, what, speedup(*seconds[what]), least=0.98, note=note)
+        yield {"figures": figures}
+
+
+PARTS = {each.__name__: each for each in (decoding, precisions.prefill, batches, precisions.products, precisions.kl)}
+
+
+@torch.no_grad()
+def run(args):
+    device, measured = torch.device(args.device), collections.defaultdict(dict)
     if args.results:
-        results.open_for(device, args.results)
-    model, original = load_model(args.model, args.device), load_model(args.model, args.device, torch.float32)
-    drafters = {TREES: "auto"} | ({"specops, Token Recycling": "recycle"} if args.device == "cuda" else {})
-    prompts, comparisons, greedy = race.prompts_of(args), {}, []
-    for batch, rivals in rivals_by_batch(args, model, original, prompts, scratch).items():
-        for temperature in TEMPERATURES:
-            ours = {name: specops.Decoder(model, drafter, share=True) for name, drafter in drafters.items()}
-            comparisons[batch, temperature] = Comparison(model, rivals | ours, warm_up=False, share=True)
-        for first, temperature in itertools.product(range(0, len(prompts), batch), TEMPERATURES):
-            print(f"batch {batch}, temperature {temperature}: prompt {first + 1} of {len(prompts)}", file=sys.stderr)
-            own, comparison = prompts[first : first + batch], comparisons[batch, temperature]
-            requests = comparison.plain.admit(own, args.new_tokens, temperature=temperature, seed=0, **UNFILTERED)
-            latest = comparison.add_round(requests, " and ".join(dict.fromkeys(tasks[first : first + batch])))
-            race.check_texts(comparison, drafters)
-            greedy += [] if temperature else [(own, latest)]
-    rows = [row(comparison, *setting, Path(args.model).name) for setting, comparison in comparisons.items()]
-    print(f"{results.hardware(device)}\n\n{tables.decoding_tables(rows)}")
-    check_greedy_texts(greedy, original, args.device == "cpu" or model.dtype == torch.float32)  # a GPU uses 16 bits
-    if args.results:
-        results.save(device, args.results, {"decoding": {each["title"]: each for each in rows}})
+        results.open_for(device, args.results)  # a bad file is refused before the work
+    subject = Subject(args)
+    for sections in itertools.chain.from_iterable(PARTS[part](subject) for part in args.parts):
+        for section, rows in sections.items():
+            measured[section] |= rows
+        if args.results:
+            results.save(device, args.results, sections)
+    print(f"{results.hardware(device)}\n\n{tables.all_tables(measured)}")
+
+
+def parser():
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
+    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    flags.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    flags.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
+    default = [name for name in CONTENDERS if name not in ("recycle", "transformers")]
+    flags.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=default)
+    flags.add_argument("--prompts-per-task", type=int, default=3)
+    flags.add_argument("--new-tokens", type=int, default=64)
+    flags.add_argument("--jobs", type=int, default=3, help=f"of {BATCH} prompts")
+    flags.add_argument("--job-tokens", type=int, nargs="+", default=[32, 96])
+    flags.add_argument(
+        "--gguf", type=Path, default=Path("build/gguf"), metavar="FOLDER", help="keeps llama.cpp's files"
+    )
+    flags.add_argument("--results", type=Path, metavar="FOLDER", help="keep the results in this folder")
+    return flags
 
 
 if __name__ == "__main__":
-    parser = race.parser(__doc__, new_tokens=128, prompts_per_task=4)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--results", type=Path, metavar="FOLDER", help="keep the results in this folder")
-    with tempfile.TemporaryDirectory() as folder:
-        raise SystemExit(report_errors(lambda: run(parser.parse_args(), Path(folder))))
+    raise SystemExit(report_errors(lambda: run(parser().parse_args())))

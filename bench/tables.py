@@ -1,5 +1,6 @@
 """Results as Markdown."""
 
+import math
 import re
 import statistics
 
@@ -100,11 +101,40 @@ def decoding_tables(runs):
         cells = []
         for way, tasks in run["ways"].items():
             tokens, steps, seconds = map(sum, zip(*tasks.values(), strict=True))
-            rates = [count / time for count, _, time in (*tasks.values(), (tokens, steps, seconds))]
-            cells.append([way, *(f"{rate:.1f}" for rate in rates), f"{tokens / steps:.2f}"])
+            rates = [count and count / time for count, _, time in (*tasks.values(), (tokens, steps, seconds))]
+            cells.append([way, *(f"{rate:.1f}" for rate in rates), f"{tokens / max(steps, 1):.2f}"])
         columns = ["Tokens a second", *next(iter(run["ways"].values())), "all", "Tokens a pass"]
         cells += [[f"{way}: absent", *[""] * (len(columns) - 1)] for way in run["absent"]]
-        text += table(f"## {run['title']}\n\n{run['note']}", columns, cells)
+        text += table(f"## {plain(run['title'])}\n\n{plain(run['note'])}", columns, cells)
+        ratios = [[what, *map(_with_interval, tasks.values())] for what, tasks in run.get("ratios", {}).items()]
+        text += table("Ratios of those rates, with their 95% intervals:", ["Ratio", *columns[1:-1]], ratios)
+    return text
+
+
+def _with_interval(value):
+    return {0: "", 1: "{:.2f}", 3: "{:.2f} ({:.2f} to {:.2f})"}[len(value)].format(*value)
+
+
+def _verdict(row):
+    is_met = [row.get("least", -math.inf) <= each <= row.get("most", math.inf) for each in row["value"]]
+    if not is_met:
+        return "not measured"
+    return ("met" if is_met[0] else "**missed**") + ", within the noise" * (len(set(is_met)) > 1)
+
+
+def target_tables(rows):
+    text = ""
+    for model in dict.fromkeys(row["model"] for row in rows):
+        cells = [
+            [
+                row["what"], f"at least {row['least']}" if "least" in row else f"at most {row['most']}",
+                _with_interval(row["value"]), _verdict(row), row.get("note", ""),
+            ]
+            for row in rows
+            if row["model"] == model
+        ]  # fmt: skip
+        columns = ["Ratio", "Target", "Measured (95% interval)", "Verdict", "Notes"]
+        text += table(f"## Targets: {plain(model)}", columns, cells)
     return text
 
 
@@ -167,6 +197,6 @@ def short_run_tables(rows):
 
 
 def all_tables(results):
-    makers = {"short run": short_run_tables, "decoding": decoding_tables}
+    makers = {"short run": short_run_tables, "figures": target_tables, "decoding": decoding_tables}
     makers |= {"ops": op_tables, "calls": call_table, "options": option_table}
     return "".join(make(list(results[section].values())) for section, make in makers.items() if results.get(section))

@@ -2,24 +2,29 @@
 
 import copy
 import math
+import timeit
 from types import SimpleNamespace
 
 import torch
 
 from specops.comparison import Stopwatch
+from specops.runtime.loading import load_model
 
 UNFILTERED = dict(top_k=0, top_p=1.0, repetition_penalty=1.0)  # for every contender, whatever the checkpoint sets
+LOOKED_UP = 4  # tokens a pass
+EXPERTS = ("eager", "grouped_mm")  # "batched_mm" copies an expert for each of its tokens: too much for a long prompt
 
 
 class Transformers:
     """It cancels a request after `most` tokens. `options` are those of `generate`."""
 
-    def __init__(self, model, most=math.inf, prefill=None, **options):
-        self.model, self.most, self.prefill, self.options = model, most, prefill, options
+    def __init__(self, model, most=math.inf, prefill=None, experts=None, **options):
+        self.model, self.most, self.prefill, self.experts, self.options = model, most, prefill, experts, options
 
     def run(self, requests, show=lambda: None):
+        self.model.set_experts_implementation(self.experts)
         prompts, temperature = [each.tokens.copy() for each in requests], requests[0].sampling.temperature
-        options = self.options | ({"cache": self.prefill(prompts, self.model.dtype)} if self.prefill else {})
+        options = self.options | ({"cache": self.prefill(prompts)} if self.prefill else {})
         options |= dict(do_sample=True, temperature=temperature, **UNFILTERED) if temperature else {"do_sample": False}
         ids, mask = padded(prompts, self.model.device)
 
@@ -37,6 +42,33 @@ class Transformers:
             request.finish("cancelled")  # unless it has a reason already
 
 
+def at_its_best(name, device, most):
+    """Plain decoding of up to `most` tokens, and prompt lookup, by title. A trial finds the fastest setting of each."""
+    models = {model.dtype: model for model in (load_model(name, device, each) for each in (torch.float32, "auto"))}
+    has_experts = any(part.endswith(".experts") for part, _ in models[torch.float32].named_modules())
+    settings = [(model, each) for model in models.values() for each in (EXPERTS if has_experts else [None])]
+
+    def fastest(rows):
+        model, experts = min(settings, key=lambda setting: _pass_seconds(*setting, rows))
+        return (
+            ", ".join(filter(None, ["transformers", str(model.dtype).removeprefix("torch."), experts])),
+            model,
+            experts,
+        )
+
+    title, model, experts = fastest(1)
+    contenders = {title: Transformers(model, most, SharedPrefill(model), experts)}
+    title, model, experts = fastest(1 + LOOKED_UP)
+    return contenders | {f"{title}, lookup": Transformers(model, experts=experts, prompt_lookup_num_tokens=LOOKED_UP)}
+
+
+@torch.no_grad()
+def _pass_seconds(model, experts, rows):
+    model.set_experts_implementation(experts)
+    ids = torch.arange(rows, device=model.device)[None]
+    return min(timeit.repeat(lambda: model(ids).logits[0, 0, 0].item(), number=1, repeat=3))
+
+
 def padded(prompts, device):
     longest = max(map(len, prompts))
     ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
@@ -52,7 +84,7 @@ class SharedPrefill:
     def __init__(self, model):
         self.model, self.prompts, self.cache = model, None, None
 
-    def __call__(self, prompts, dtype):
+    def __call__(self, prompts):
         from transformers import DynamicCache
 
         if prompts != self.prompts:
@@ -60,7 +92,4 @@ class SharedPrefill:
             self.prompts, self.cache = prompts, DynamicCache(config=self.model.config)
             with torch.no_grad():
                 self.model.base_model(ids, mask, (mask.cumsum(1) - 1).clamp(min=0), self.cache)
-        cache = copy.deepcopy(self.cache)
-        for layer in cache.layers:
-            layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
-        return cache
+        return copy.deepcopy(self.cache)

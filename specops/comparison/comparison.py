@@ -113,23 +113,27 @@ class Comparison:
         return paired_speedup(ours, plain, 1 - (1 - CONFIDENCE) / len(self.others))
 
     def _take_turns(self, requests: Sequence[Request]) -> dict[str, list[Generation]]:
-        """The one with the fewest tokens goes next. Among equals, the order moves on by one in each round."""
-        names, device = [*self.contenders], self.plain.model.device
-        first = len(self.rounds) % len(names)
-        copies = {name: [_copy(each, index) for index, each in enumerate(requests)] for name in names}
-        order = names[first:] + names[:first]
-        running = {name: _turns(self.contenders[name], copies[name]) for name in order}
-        while running:
-            name = min(running, key=lambda name: sum(len(each.result.tokens) for each in copies[name]))
-            began = time.perf_counter()
-            for _ in running[name]:
-                if device.type != "cuda" or time.perf_counter() - began > GPU_TURN_SECONDS:
-                    break
-            else:
-                del running[name]
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-        return {name: [each.result for each in own] for name, own in copies.items()}
+        copies = {name: [_copy(each, index) for index, each in enumerate(requests)] for name in self.contenders}
+        return take_turns(self.contenders, copies, self.plain.model.device, len(self.rounds))
+
+
+def take_turns(
+    contenders: Mapping[str, Contender], requests: Mapping[str, list[Request]], device: torch.device, first: int
+) -> dict[str, list[Generation]]:
+    """Each decodes its own requests. The one with the fewest tokens goes next; among equals, from number `first` on."""
+    names, first = [*contenders], first % len(contenders)
+    running = {name: _turns(contenders[name], requests[name]) for name in names[first:] + names[:first]}
+    while running:
+        name = min(running, key=lambda name: sum(len(each.result.tokens) for each in requests[name]))
+        began = time.perf_counter()
+        for _ in running[name]:
+            if device.type != "cuda" or time.perf_counter() - began > GPU_TURN_SECONDS:
+                break
+        else:
+            del running[name]
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    return {name: [each.result for each in own] for name, own in requests.items()}
 
 
 def prompt_key(request: Request) -> Hashable:

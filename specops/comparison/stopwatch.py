@@ -18,9 +18,12 @@ class Stopwatch:
         """The time since the last pass is not counted: call it after a `yield`."""
         self._began = time.perf_counter()
 
-    def add(self, runs: Sequence[Sequence[int]]) -> None:
-        """Takes a pass's tokens for each request, the prefill's first. What follows a request's end is dropped."""
-        seconds = time.perf_counter() - self._began
+    def add(self, runs: Sequence[Sequence[int]], seconds: float | None = None) -> None:
+        """Takes a pass's tokens for each request, the prefill's first. What follows a request's end is dropped.
+
+        An engine in another process can give the pass's `seconds` by its own clock.
+        """
+        seconds = time.perf_counter() - self._began if seconds is None else seconds
         running = [(request, run) for request, run in zip(self.requests, runs, strict=True) if request.room and run]
         for request, run in running:
             result, root, stops = request.result, request.tokens[-1], request.sampling.stop_tokens or ()
