@@ -6,16 +6,16 @@ import textwrap
 import torch
 
 import specops
-from bench.methods.race import check_texts
-from bench.transformers_rival import UNFILTERED, Transformers
+from bench.transformers_rival import UNFILTERED, Transformers, at_its_best, check_greedy_texts
 from specops import _library
 from specops.cli.display import Printer
 from specops.cli.main import report_errors
-from specops.comparison import PLAIN, Comparison
 from specops.runtime.loading import encode, load_model, load_tokenizer
 
 NEW_TOKENS = 96
-TRANSFORMERS, TREES = "transformers, float32", "specops, trees"
+SHORT = 12  # tokens for transformers without lookup, whose rate is steady
+DRAFTER = "auto"
+PLAIN, TREES = "specops, plain", f'specops, "{DRAFTER}"'
 PROMPTS = {
     "open question": "Why do leaves change colour in autumn?",
     "arithmetic": "A bakery sells 14 loaves an hour for 6 hours, at 3 dollars a loaf. Flour costs it 45 dollars a day. "
@@ -31,43 +31,49 @@ PROMPTS = {
 }
 
 
-class Shown:
-    """A contender that prints its text as it comes, and so does not give way to the others."""
-
-    def __init__(self, name, contender, tokenizer):
-        self.name, self.contender, self.tokenizer = name, contender, tokenizer
-
-    def run(self, requests):
-        print(f"\n--- {self.name}")
-        printer, result = Printer(self.tokenizer), requests[0].result
-        if isinstance(self.contender, Transformers):
-            self.contender.run(requests, lambda: printer(result.tokens))
-        else:
-            for _ in self.contender.run(requests):
-                printer(result.tokens)
-        printer.end()
-        print(f"[{result.stats}]")
+def show(title, contender, request, tokenizer):
+    """Decodes the request, and prints its text as it comes."""
+    print(f"\n--- {title}")
+    printer, result = Printer(tokenizer), request.result
+    if isinstance(contender, Transformers):
+        contender.run([request], lambda: printer(result.tokens))
+    else:
+        for _ in contender.run([request]):
+            printer(result.tokens)
+    printer.end()
+    print(f"[{result.stats}]")
 
 
 def demo(name):
-    model, tokenizer, original = load_model(name), load_tokenizer(name), load_model(name, dtype=torch.float32)
-    others = {TRANSFORMERS: Transformers(original), TREES: specops.Decoder(model, share=True)}
-    comparison = Comparison(model, others, warm_up=False, share=True)
-    titles = {TRANSFORMERS: TRANSFORMERS, PLAIN: "specops, plain", TREES: TREES}
-    comparison.contenders = {key: Shown(title, comparison.contenders[key], tokenizer) for key, title in titles.items()}
+    model, tokenizer, rivals = load_model(name), load_tokenizer(name), at_its_best(name, "cpu", SHORT)
+    plain, (unseen, lookup) = specops.Decoder(model, None), rivals
+    contenders = rivals | {PLAIN: plain, TREES: specops.Decoder(model, DRAFTER)}
+    prompts, results = [encode(tokenizer, text) for text in PROMPTS.values()], {title: [] for title in contenders}
     print(f"{name}, greedy, on {torch.get_num_threads()} threads with {_library.active_isa()}")
-    for kind, text in PROMPTS.items():
+    for (kind, text), prompt in zip(PROMPTS.items(), prompts, strict=True):
         print(f"\n=== {kind}: {textwrap.shorten(text, 90, placeholder=' ...')}")
-        comparison.add_round(comparison.plain.admit([encode(tokenizer, text)], NEW_TOKENS, **UNFILTERED))
+        for title, contender in contenders.items():
+            (request,) = plain.admit([prompt], NEW_TOKENS, **UNFILTERED)
+            if title == unseen:
+                contender.run([request])
+            else:
+                show(title, contender, request, tokenizer)
+            results[title].append(request.result)
 
     print("\n=== All prompts, after the prefill")
-    for key, title in titles.items():
-        print(f"{title:24}{comparison.stats(key)}")
-    base, plain, trees = (comparison.stats(key).tokens_per_second for key in titles)
-    print(f"Kernels gain {plain / base:.1f}x and speculation {trees / plain:.1f}x: {trees / base:.1f}x in all.")
-    check_texts(comparison, others)
-    has_ties = any(counts["near-tie"] for counts in comparison.texts.values())
-    print("The texts part only at near-ties." if has_ties else "All three gave the same tokens.")
+    stats = {title: sum(result.stats for result in own) for title, own in results.items()}
+    for title, own in stats.items():
+        print(f"{title:{max(map(len, stats)) + 2}}{own}")
+    best = max(stats[title].tokens_per_second for title in rivals)
+    kernels, both = (stats[title].tokens_per_second / best for title in (PLAIN, TREES))
+    print(f"Over transformers' fastest, kernels gain {kernels:.1f}x, and with speculation {both:.1f}x.")
+    texts = {title: [tuple(result.tokens) for result in own] for title, own in results.items()}
+    check_greedy_texts(
+        name, {pair for title in (PLAIN, TREES) for pair in zip(map(tuple, prompts), texts[title], strict=True)}
+    )
+    if other := sum(ours != theirs for ours, theirs in zip(texts[PLAIN], texts[lookup], strict=True)):
+        print(f"With its rounding, {lookup} gave another text for {other} of the {len(prompts)} prompts.")
+    print("Ours are exactly the greedy tokens of transformers in float32.")
 
 
 if __name__ == "__main__":

@@ -160,6 +160,10 @@ def decoding(subject):
                     rounds[setting].append((task, *latest.decode(contenders, args.new_tokens, temperature)))
             check_rivals([answers for _, answers, _ in rounds["greedy"]])
             yield from (decoding_rows(subject.name, *each) for each in rounds.items())
+    if subject.chosen(["transformers"]) and args.device == "cpu":  # a GPU computes in 16 bits
+        pairs = zip(itertools.chain(*sweeps), rounds["greedy"], strict=True)
+        texts = [(prompt, answers[PLAIN][0].tokens) for (_, prompt), (_, answers, _) in pairs]
+        transformers_rival.check_greedy_texts(args.model, texts)
 
 
 def check_rivals(rounds):

@@ -12,6 +12,7 @@ from specops.runtime.loading import load_model
 
 UNFILTERED = dict(top_k=0, top_p=1.0, repetition_penalty=1.0)  # for every contender, whatever the checkpoint sets
 LOOKED_UP = 4  # tokens a pass
+NEAR_TIE = 1e-4  # in logits
 EXPERTS = ("eager", "grouped_mm")  # "batched_mm" copies an expert for each of its tokens: too much for a long prompt
 
 
@@ -67,6 +68,17 @@ def _pass_seconds(model, experts, rows):
     model.set_experts_implementation(experts)
     ids = torch.arange(rows, device=model.device)[None]
     return min(timeit.repeat(lambda: model(ids).logits[0, 0, 0].item(), number=1, repeat=3))
+
+
+@torch.no_grad()
+def check_greedy_texts(name, texts):
+    """Each (prompt, tokens) must be transformers' own in float32 on a CPU, but for ties."""
+    model = load_model(name, dtype=torch.float32)
+    for prompt, tokens in texts:
+        logits = model(torch.tensor([[*prompt, *tokens[:-1]]]), logits_to_keep=len(tokens)).logits[0]
+        gap = float((logits.amax(1) - logits[range(len(tokens)), [*tokens]]).max())
+        if not gap < NEAR_TIE:
+            raise ValueError(f"a greedy token of ours is {gap:.2g} under transformers' best logit")
 
 
 def padded(prompts, device):

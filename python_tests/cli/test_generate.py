@@ -141,4 +141,4 @@ def test_the_demo_compares_three_ways(folder, capsys, monkeypatch):
     demo.demo(folder)
     out = capsys.readouterr().out
     assert out.count("\n--- ") == 3 * len(demo.PROMPTS)
-    assert out.endswith("All three gave the same tokens.\n")
+    assert out.endswith("Ours are exactly the greedy tokens of transformers in float32.\n")

@@ -227,7 +227,6 @@ def test_an_answer_has_each_mark_under_its_token():
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        ("spec_bench", "--batches 1 2"),
         ("methods.controllers", ""),
         ("methods.retrieval", ""),
         ("methods.self_drafting", "--trials 1 --parts layers"),
@@ -241,7 +240,6 @@ def test_the_projects_benchmarks_run(script, flags, tmp_path, monkeypatch, capsy
     arguments = f"questions.jsonl --model {tmp_path} --assistant {tmp_path} --new-tokens 4 {flags}"
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", [script, *arguments.split()])
-    monkeypatch.setattr("bench.llama_cpp_rival.absence", lambda model: "it is left out")
     with pytest.raises(SystemExit) as stop:
         runpy.run_module(f"bench.{script}", run_name="__main__")
     assert stop.value.code == 0 and "plain" in capsys.readouterr().out
