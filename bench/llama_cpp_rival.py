@@ -27,7 +27,7 @@ def require(model):
         raise ValueError("llama.cpp is compared only for Llama models on a CPU: choose other --contenders")
 
 
-def write_gguf(model, tokenizer, path):
+def write_gguf(model, path):
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -39,9 +39,10 @@ def write_gguf(model, tokenizer, path):
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")  # never used, as we pass token ids
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
-    writer.add_token_merges([" ".join(json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"][0])])
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("no_vocab")  # we pass token ids
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, and not halves
@@ -54,7 +55,7 @@ def write_gguf(model, tokenizer, path):
     writer.close()
 
 
-def gguf_file(model, tokenizer, kind, folder):
+def gguf_file(model, kind, folder):
     """It is made once. `kind` is one of llama.cpp's types, such as "Q4_0"."""
     samples = [weight.detach().flatten()[-64:].float() for weight in model.parameters()]  # a name may be used again
     path = folder / f"{Path(model.name_or_path).name}-{zlib.crc32(torch.cat(samples).numpy()):08x}-{kind}.gguf"
@@ -64,12 +65,12 @@ def gguf_file(model, tokenizer, kind, folder):
     folder.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     if kind == "F16":
-        write_gguf(model, tokenizer, partial)
+        write_gguf(model, partial)
     else:
         import llama_cpp
 
         llama_cpp._logger.set_verbose(False)
-        source, options = gguf_file(model, tokenizer, "F16", folder), llama_cpp.llama_model_quantize_default_params()
+        source, options = gguf_file(model, "F16", folder), llama_cpp.llama_model_quantize_default_params()
         options.ftype, options.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), torch.get_num_threads()
         if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(options)):
             raise ValueError(f"llama.cpp cannot make {kind} of {source}")

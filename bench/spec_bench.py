@@ -52,7 +52,7 @@ class Subject:
         return [name for name in names if name in self.args.contenders]
 
     def worker(self, kind, positions):
-        path = llama_cpp_rival.gguf_file(self.model, self.tokenizer, kind, self.args.gguf)
+        path = llama_cpp_rival.gguf_file(self.model, kind, self.args.gguf)
         return llama_cpp_rival.Worker(path, positions)
 
     def prompts(self, per_task):
