@@ -103,5 +103,6 @@ class SharedPrefill:
             ids, mask = (tensor[:, :-1] for tensor in padded(prompts, self.model.device))
             self.prompts, self.cache = prompts, DynamicCache(config=self.model.config)
             with torch.no_grad():
-                self.model.base_model(ids, mask, (mask.cumsum(1) - 1).clamp(min=0), self.cache)
+                positions = (mask.cumsum(1) - 1).clamp(min=0)
+                self.model.base_model(ids, attention_mask=mask, position_ids=positions, cache=self.cache)
         return copy.deepcopy(self.cache)
