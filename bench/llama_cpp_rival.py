@@ -14,7 +14,7 @@ import torch
 
 from specops.comparison import Stopwatch
 
-LOOKED_UP = 3  # tokens a pass
+LOOKED_UP = 3  # tokens a pass: its repacked products take rows in fours, and 3 rows cost more than 4
 FLASH_ATTENTION = True
 TURN_TOKENS = 16
 SPIN_SECONDS = 0.03  # an idle OpenMP thread spins for less than this before it sleeps

@@ -6,9 +6,18 @@ import time
 
 import llama_cpp as llama
 import numpy
-from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 BATCH = 512
+
+
+def lookup(text, count):
+    """What followed the last two tokens most recently: llama.cpp's "ngram-simple", which its C API lacks.
+
+    The package's own lookup also drafts after a match of one token, which costs more than it gains on a CPU.
+    """
+    tokens = numpy.array(text)
+    (found,) = ((tokens[:-2] == text[-2]) & (tokens[1:-1] == text[-1])).nonzero()
+    return text[found[-1] + 2 :][:count] if len(found) else []
 
 
 class Engine:
@@ -61,7 +70,6 @@ class Engine:
         pairs = enumerate(zip(self.cached, text[:-1], strict=False))
         self._keep(next((at for at, (one, other) in pairs if one != other), min(len(self.cached), len(text) - 1)))
         self._read(text[len(self.cached) : -1])
-        lookup = LlamaPromptLookupDecoding(num_pred_tokens=looked_up)
         sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         if temperature:
             llama.llama_sampler_chain_add(sampler, llama.llama_sampler_init_temp(temperature))
@@ -70,7 +78,7 @@ class Engine:
         passes, end, emitted = [], len(text) + count, []
         while len(text) < end and not set(emitted) & set(stop_tokens):
             began = time.perf_counter()
-            draft, emitted = lookup(numpy.array(text)).tolist() if looked_up else [], []
+            draft, emitted = lookup(text, looked_up) if looked_up else [], []
             self._read([text[-1], *draft], all_logits=True)
             while emitted == draft[: len(emitted)]:
                 emitted.append(llama.llama_sampler_sample(sampler, self.context, len(emitted)))
