@@ -69,7 +69,7 @@ def test_a_run_saves_each_part_and_shares_prefills(tmp_path, monkeypatch):
 
 def test_llama_cpp_decodes_our_model_with_and_without_lookup(tmp_path):
     pytest.importorskip("llama_cpp", reason="llama-cpp-python is installed only for the benchmark")
-    model, prompt = tiny(vocab_size=256), [1, 2, 3, 1, 2]
+    model, prompt = tiny(vocab_size=8), [1, 2, 3, 1, 2]
     plain, expected = specops.Decoder(model, None), greedy(model, prompt, 40)
     with llama_cpp_rival.Worker(llama_cpp_rival.gguf_file(model, "F16", tmp_path), 64) as worker:
         for looked_up in (0, 3):
