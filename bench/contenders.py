@@ -11,6 +11,7 @@ from bench import peers
 from bench.cases import (
     attention,
     candidates,
+    experts,
     kv_cache,
     linear,
     lm_head,
@@ -26,7 +27,7 @@ from bench.cases import (
 
 FAMILIES = (
     tree, candidates, kv_cache, attention, mass, quantized, verify, sampling, relaxed, lm_head, linear, weights,
-    recurrent,
+    experts, recurrent,
 )  # fmt: skip
 CASES = [case for family in FAMILIES for case in family.CASES]
 MOST_RELATIVE_ERROR = 0.03

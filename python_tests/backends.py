@@ -17,7 +17,7 @@ import specops
 from specops import _library
 
 IN_TRITON = _library.TRITON_PLANNERS
-CPU_ONLY = ("linear", "quantize_weight")  # they leave a GPU to torch and torchao
+CPU_ONLY = ("linear", "expert_linear", "quantize_weight")  # they leave a GPU to torch and torchao
 SANITIZED = hasattr(_library.native, "shim_configure")
 ISAS = ["sse2", "avx2", "avx512"] if platform.machine() == "x86_64" else ["neon"]
 SHIM_CHIPS = {"shim": dict(arch=90, multiprocessors=6), "shim-1sm": dict(arch=86, multiprocessors=1)}

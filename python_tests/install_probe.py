@@ -62,7 +62,7 @@ def check_refusals(calls):
     _allocator = None if real else pretend_to_have_a_gpu()
     expected = {op: rf"specops\.{op}(_out)?: .*no CUDA kernels.*nvcc.*pip install" for op in calls}
     expected |= dict.fromkeys(_library.TRITON_PLANNERS, "pip install triton")
-    expected |= dict.fromkeys(("linear", "quantize_weight"), "must be on the CPU")
+    expected |= dict.fromkeys(("linear", "expert_linear", "quantize_weight"), "must be on the CPU")
     if importlib.util.find_spec("triton"):  # then those ops need nothing from the build
         calls = {op: calls[op] for op in calls.keys() - _library.TRITON_PLANNERS}
     for op, name, arguments in with_buffers(calls):

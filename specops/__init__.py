@@ -12,6 +12,7 @@ from specops.ops.attention import merge_attention, tree_attention
 from specops.ops.candidates import tree_grow, tree_merge, tree_select
 from specops.ops.conv import conv_commit, conv_tree_scan
 from specops.ops.delta import delta_commit, delta_commit_scan, delta_tree_scan
+from specops.ops.experts import expert_linear
 from specops.ops.kv_cache import kv_append, kv_compact
 from specops.ops.linear import linear
 from specops.ops.lm_head import lm_head_topk
@@ -65,6 +66,7 @@ __all__ = [
     "delta_tree_scan",
     "distill_loss",
     "draw_children",
+    "expert_linear",
     "gather_path",
     "generate",
     "grammar_mask",

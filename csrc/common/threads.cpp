@@ -7,9 +7,11 @@
 
 namespace specops {
 
+static thread_local bool is_worker = false;
+
 int thread_count() {
   uint32_t threads = 1;
-  torch_get_num_threads(&threads);
+  if (!is_worker) torch_get_num_threads(&threads);
   return int(threads);
 }
 
@@ -23,11 +25,13 @@ void run_on_threads(int threads, void (*work)(void*), void* context) {
   } job{work, context};
   const auto run = [](int64_t, int64_t, void* pointer) {
     Job& job = *static_cast<Job*>(pointer);
+    is_worker = true;
     try {
       job.work(job.context);
     } catch (...) {
       if (!job.failed.exchange(true)) job.error = std::current_exception();
     }
+    is_worker = false;
   };
   if (torch_parallel_for(0, threads, 1, run, &job) != 0) throw std::runtime_error("specops: could not start threads");
   if (job.error) std::rethrow_exception(job.error);

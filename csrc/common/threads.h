@@ -9,7 +9,7 @@
 
 namespace specops {
 
-int thread_count();
+int thread_count();  // 1 on a thread that is running tasks, so a task may call a whole kernel
 
 // Calls `work(context)` on up to `threads` threads at once, and rethrows what any of them throws.
 void run_on_threads(int threads, void (*work)(void*), void* context);

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "common/activations.h"
@@ -73,31 +75,84 @@ void before_attention(const BeforeAttention& args) {
   });
 }
 
-void add(const float* from, int64_t count, float* to) {
-  for (int64_t i = 0; i < count; ++i) to[i] += from[i];
+// `to` may be either input.
+void add_scaled(const float* base, float scale, const float* addend, int64_t count, float* to) {
+  for (int64_t i = 0; i < count; ++i) to[i] = base[i] + scale * addend[i];
+}
+
+void swiglu(const float* gates, int64_t count, float* ups) {
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) store(ups + at, vsilu(load(gates + at)) * load(ups + at));
+  for (; at < count; ++at) ups[at] *= vsilu(splat(gates[at]))[0];
+}
+
+// Overwrites `normed`.
+void add_mlp(const AfterAttention& args, float* normed) {
+  const int64_t rows = args.rows, inner = args.gate.outputs;
+  const Scratch gates(rows * inner), ups(rows * inner);
+  project(normed, rows, {{args.gate, gates}, {args.up, ups}});
+  for_each_row(rows, inner, [&](int64_t row) { swiglu(gates + row * inner, inner, ups + row * inner); });
+  project(ups, rows, {{args.down, normed}});
+  add_scaled(args.out, args.scale, normed, rows * args.down.outputs, args.out);
+}
+
+// Chooses one row's experts. A NaN among the logits reaches the weights, and the experts are valid all the same.
+void route(const Mixture& mixture, const float* logits, int64_t* experts, float* weights) {
+  std::vector<int64_t> order(mixture.router.outputs);
+  std::iota(order.begin(), order.end(), 0);
+  for (int64_t choice = 0; choice < mixture.choices; ++choice) {
+    auto best = order.begin() + choice;
+    for (auto other = best + 1; other != order.end(); ++other) {
+      if (logits[*other] > logits[*best] || std::isnan(logits[*other])) best = other;
+    }
+    std::swap(order[choice], *best);
+    experts[choice] = order[choice];
+  }
+  const auto odds = [&](int64_t rank) { return expf(logits[order[rank]] - logits[order[0]]); };
+  float total = 0;
+  for (int64_t rank = 0; rank < (mixture.renormalize ? mixture.choices : mixture.router.outputs); ++rank) {
+    total += odds(rank);
+  }
+  for (int64_t choice = 0; choice < mixture.choices; ++choice) weights[choice] = odds(choice) / total;
+}
+
+void add_mixture(const AfterAttention& args, const float* normed) {
+  const Mixture& mixture = args.mixture;
+  const int64_t rows = args.rows, choices = mixture.choices, pairs = rows * choices, count = mixture.router.outputs;
+  const int64_t width = mixture.down.outputs, inner = mixture.down.inputs;
+  const Scratch logits(rows * count), weights(pairs), gated(pairs * 2 * inner), results(pairs * width);
+  std::vector<int64_t> chosen(pairs);
+  const Indices experts{chosen.data(), {choices, 1}, true, true};
+  project(normed, rows, {{mixture.router, logits}});
+  for_each_row(rows, choices * count, [&](int64_t row) {
+    route(mixture, logits + row * count, &chosen[row * choices], weights + row * choices);
+  });
+  expert_linear_cpu<kIsa>({normed, {width, 0}, experts, mixture.gate_up, {}, gated, rows, choices});
+  for_each_row(pairs, inner, [&](int64_t at) { swiglu(gated + 2 * at * inner, inner, gated + (2 * at + 1) * inner); });
+  expert_linear_cpu<kIsa>(
+      {gated + inner, {choices * 2 * inner, 2 * inner}, experts, mixture.down, {}, results, rows, choices});
+  for_each_row(rows, choices * width, [&](int64_t row) {
+    float* to = args.out + row * width;
+    for (int64_t pair = row * choices; pair < (row + 1) * choices; ++pair) {
+      add_scaled(to, args.scale * weights[pair], results + pair * width, width, to);
+    }
+  });
 }
 
 void after_attention(const AfterAttention& args) {
-  const int64_t rows = args.rows, width = args.output.outputs, inner = args.gate.outputs;
+  const int64_t rows = args.rows, width = args.output.outputs;
   if (args.attended) {
     project(args.attended, rows, {{args.output, args.out}});
   } else {
     std::fill_n(args.out, rows * width, 0.0f);
   }
-  if (!args.has_mlp) return add(args.x, rows * width, args.out);
-  const Scratch narrow(rows * width), gates(rows * inner), ups(rows * inner);
+  const Scratch normed(rows * width);
   for_each_row(rows, width, [&](int64_t row) {
-    add(args.x + row * width, width, args.out + row * width);
-    normalise(args.norm, args.out + row * width, width, narrow + row * width);
+    float* out = args.out + row * width;
+    add_scaled(args.x + row * width, args.scale, out, width, out);
+    if (args.has_mlp) normalise(args.norm, out, width, normed + row * width);
   });
-  project(narrow, rows, {{args.gate, gates}, {args.up, ups}});
-  for_each_row(rows, inner, [&](int64_t row) {
-    int64_t at = row * inner;
-    for (; at + kLanes <= (row + 1) * inner; at += kLanes) store(ups + at, vsilu(load(gates + at)) * load(ups + at));
-    for (; at < (row + 1) * inner; ++at) ups[at] *= vsilu(splat(gates[at]))[0];
-  });
-  project(ups, rows, {{args.down, narrow}});
-  add(narrow, rows * width, args.out);
+  if (args.has_mlp) args.mixture.choices ? add_mixture(args, normed) : add_mlp(args, normed);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Private to specops/runtime/fused.py.
 #include "common/call.h"
+#include "experts/checks.h"
 #include "layer/layer.h"
 #include "weights/checks.h"
 
@@ -76,33 +77,65 @@ struct BeforeAttentionOp : LayerCall {
   }
 };
 
-struct AfterAttentionOp : LayerCall {
-  static constexpr const char* kName = "_after_attention";
+// All but the MLP.
+struct AfterAttentionCall : LayerCall {
   using LayerCall::LayerCall;
 
   Tensor x = tensor("x"), attended = optional_tensor("attended"), norm = tensor("norm");
   float eps = float(real());
-  Tensor output = tensor("output"), gate = tensor("gate"), up = tensor("up"), down = tensor("down");
-  bool has_mlp = boolean();
+  Tensor output = tensor("output");
   AfterAttention args{};
 
-  void check() {
+  void check_attention_half() {
     args.x = dense(x, {{"T"}, {"K"}});
     args.rows = x.size(0);
-    const int64_t width = x.size(1);
     args.attended = dense(attended, {{"T", args.rows}, {"H"}, {"D"}});
-    args.norm = {widened(norm, {"K", width}), eps};
-    args.output = projection(output, attended ? attended.size(1) * attended.size(2) : -1, width);
-    args.gate = projection(gate, width);
-    args.up = projection(up, width, args.gate.outputs);
-    args.down = projection(down, args.gate.outputs, width);
-    args.has_mlp = has_mlp;
+    args.norm = {widened(norm, {"K", x.size(1)}), eps};
+    args.output = projection(output, attended ? attended.size(1) * attended.size(2) : -1, x.size(1));
   }
 
   void place_results() { args.out = result({x.size(0), x.size(1)}, Dtype::float32).data<float>(); }
 
   void run() {
     with_isa([&](auto isa) { after_attention_cpu<isa()>(args); });
+  }
+};
+
+struct AfterAttentionOp : AfterAttentionCall {
+  static constexpr const char* kName = "_after_attention";
+  using AfterAttentionCall::AfterAttentionCall;
+
+  Tensor gate = tensor("gate"), up = tensor("up"), down = tensor("down");
+  bool has_mlp = boolean();
+
+  void check() {
+    check_attention_half();
+    args.gate = projection(gate, x.size(1));
+    args.up = projection(up, x.size(1), args.gate.outputs);
+    args.down = projection(down, args.gate.outputs, x.size(1));
+    args.has_mlp = has_mlp;
+  }
+};
+
+struct ExpertsAfterAttentionOp : AfterAttentionCall {
+  static constexpr const char* kName = "_experts_after_attention";
+  using AfterAttentionCall::AfterAttentionCall;
+
+  Tensor router = tensor("router"), gate_up = tensor("gate_up"), down = tensor("down");
+  int64_t choices = integer();
+  bool renormalize = boolean();
+  float scale = float(real());
+  bool has_mlp = boolean();
+
+  void check() {
+    check_attention_half();
+    const Projection routing = projection(router, x.size(1));
+    check_between("choices", choices, 1, routing.outputs);
+    const ExpertWeights first = expert_weights_of(gate_up, routing.outputs, x.size(1));
+    if (first.outputs % 2) gate_up.refuse("must have as many gates as values, got ", first.outputs, " rows");
+    const ExpertWeights second = expert_weights_of(down, routing.outputs, first.outputs / 2, x.size(1));
+    args.mixture = {routing, first, second, choices, renormalize};
+    args.scale = scale, args.has_mlp = has_mlp;
   }
 };
 
@@ -113,6 +146,10 @@ const Define<BeforeAttentionOp> before_attention(
 const Define<AfterAttentionOp> after_attention(
     "Tensor x, Tensor? attended, Tensor norm, float eps, Tensor output, Tensor gate, Tensor up, Tensor down, "
     "bool has_mlp=True",
+    "Tensor");
+const Define<ExpertsAfterAttentionOp> experts_after_attention(
+    "Tensor x, Tensor? attended, Tensor norm, float eps, Tensor output, Tensor router, Tensor gate_up, Tensor down, "
+    "int choices, bool renormalize, float scale, bool has_mlp=True",
     "Tensor");
 
 }  // namespace

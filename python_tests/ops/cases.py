@@ -205,6 +205,10 @@ def examples(dtype=torch.float32, vocabulary=40):
         ),
         "gather_path": dict(values=activations(5, 2, 16), **paths),
         "linear": dict(x=torch.randn(3, 16), weight=activations(7, 16), bias=activations(7)),
+        "expert_linear": dict(
+            x=torch.randn(3, 16), weight=activations(4, 7, 16), experts=torch.tensor([[3, 0], [1, 3], [0, 1]]),
+            bias=activations(4, 7),
+        ),
         "quantize_weight": dict(weight=activations(19, 40), bits=4, importance=torch.rand(40) + 1),
         **recurrent_cases.examples(dtype),
         **quantized_cases.examples(dtype),
@@ -216,4 +220,4 @@ OPS = ["tree_mask", "kv_append", "tree_attention", "kv_compact", "verify", "line
 OPS += ["draw_children", "token_logprobs", "gather_path", "lm_head_topk", "tree_select", "tree_grow", "tree_merge"]
 OPS += ["ssm_tree_scan", "ssm_commit", "ssm_commit_scan", "delta_tree_scan", "delta_commit", "delta_commit_scan"]
 OPS += ["conv_tree_scan", "conv_commit", "merge_attention", "token_stats", "verify_relaxed"]
-OPS += ["attention_mass", "quantize_weight", *quantized_cases.OPS]
+OPS += ["attention_mass", "expert_linear", "quantize_weight", *quantized_cases.OPS]

@@ -31,6 +31,9 @@ def internal_examples():
             query_norm=4, key_norm=4,
         ),
         "_after_attention": layer | ones(attended=(3, 2, 4), output=(8, 8), gate=(6, 8), up=(6, 8), down=(8, 6)),
+        "_experts_after_attention": layer | dict(choices=2, renormalize=True, scale=0.5) | ones(
+            attended=(3, 2, 4), output=(8, 8), router=(4, 8), gate_up=(4, 12, 8), down=(4, 8, 6),
+        ),
     }  # fmt: skip
 
 

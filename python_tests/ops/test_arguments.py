@@ -151,6 +151,10 @@ REFUSALS = [
     ("linear", dict(x=torch.zeros(3, 16).half()), "x must be float32, got float16"),
     ("linear", dict(weight=torch.zeros(7, 15)), "weight must have shape [N, K=16], got [7, 15]"),
     ("linear", dict(weight=torch.zeros(14, 32)[::2, ::2]), "weight must have a stride of 1, got strides [64, 2]"),
+    ("expert_linear", dict(x=torch.zeros(3, 5, 16)), "experts must have shape [T=3, C=5], got [3, 2]"),
+    ("expert_linear", dict(weight=torch.zeros(4, 7, 32)[..., ::2]), "weight must have a stride of 1 along N or K"),
+    ("expert_linear", dict(experts=torch.full((3, 2), 4)), "experts must be at least 0 and below E=4, got 4"),
+    ("expert_linear", dict(experts=torch.full((3, 2), -1)), "experts must be at least 0 and below E=4, got -1"),
 ]
 
 

@@ -330,11 +330,17 @@ def test_the_users_own_code_runs_in_every_step(way, reason, device, monkeypatch)
     assert said.endswith(reason) and (steps, decoder.graphs.replays) == (10, 0)
 
 
+def with_eager_experts(monkeypatch):
+    """They are chosen on the host. A CPU would otherwise run ours, which are not."""
+    (model := tiny("qwen3_next")).set_experts_implementation("eager")
+    monkeypatch.setattr("specops.runtime.runner.experts", type(model.model.layers[0].mlp.experts).forward.__wrapped__)
+    return model
+
+
 @pytest.mark.parametrize("case", ["experts", "rotary", "rows", "autocast", "checks", "off"])
 def test_what_cannot_be_replayed_runs_eagerly_and_says_why(case, device, monkeypatch):
-    model = tiny("qwen3_next") if case == "experts" else tiny(**ROTARY["dynamic"] if case == "rotary" else {})
-    if case == "experts":
-        model.set_experts_implementation("eager")
+    options = ROTARY["dynamic"] if case == "rotary" else {}
+    model = with_eager_experts(monkeypatch) if case == "experts" else tiny(**options)
     if case == "checks":
         monkeypatch.setenv("SPECOPS_CHECK", "1")
     decoder = specops.Decoder(model.to(device), Keeper(50 if case == "rows" else 2), graphs=case != "off")
@@ -363,8 +369,8 @@ def test_without_a_gpu_every_step_says_so():
     assert (decoder.graphs.replays, decoder.graphs.eager) == (0, {"the model is not on a GPU": 3})
 
 
-def test_a_capture_that_fails_is_reported_and_the_batch_goes_on():
-    decoder = specops.Decoder(model := tiny("qwen3_next"), None)
+def test_a_capture_that_fails_is_reported_and_the_batch_goes_on(monkeypatch):
+    decoder = specops.Decoder(model := with_eager_experts(monkeypatch), None)
     with mock.patch.object(capture, "_first_wait", lambda _: None), pytest.warns(match="without CUDA graphs"):
         assert tokens_of(decode(decoder, count=4)) == plain(model, count=4)
     [(said, steps)] = decoder.graphs.eager.items()

@@ -24,3 +24,12 @@ def _after_attention(
 ) -> Tensor:  # fmt: skip
     """`x` plus the projection of `attended`, and then plus the MLP's output."""
     return floats(x, *x.shape)
+
+
+@op_from_fake()
+def _experts_after_attention(
+    x: Tensor, attended: Tensor | None, norm: Tensor, eps: float, output: Tensor, router: Tensor, gate_up: Tensor,
+    down: Tensor, choices: int, renormalize: bool, scale: float, has_mlp: bool = True,
+) -> Tensor:  # fmt: skip
+    """The same where the MLP is a router and its experts. What each half adds to `x` is multiplied by `scale`."""
+    return floats(x, *x.shape)

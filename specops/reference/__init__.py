@@ -4,6 +4,7 @@ from specops.reference.attention import merge_attention, tree_attention
 from specops.reference.candidates import tree_grow, tree_merge, tree_select
 from specops.reference.conv import conv_commit, conv_tree_scan
 from specops.reference.delta import delta_commit, delta_commit_scan, delta_tree_scan
+from specops.reference.experts import expert_linear
 from specops.reference.kv_cache import kv_append, kv_compact
 from specops.reference.linear import linear
 from specops.reference.lm_head import lm_head_topk
@@ -27,6 +28,7 @@ __all__ = [
     "dequantize_weight",
     "distill_loss",
     "draw_children",
+    "expert_linear",
     "gather_path",
     "kv_append",
     "kv_compact",

@@ -16,6 +16,7 @@ IMAGE_TYPES = {"idefics3": False, "smolvlm": False, "llava": False, "gemma3": Tr
 REREADING_TYPES = ("phi3", "phimoe", "phi4_multimodal")
 # The layers that `fused.py` computes, as long as nothing has been added to them.
 FUSED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+FUSED_EXPERT_TYPES = ("granitemoe", "mixtral", "qwen3_moe")  # only on a CPU
 # The attention implementations that are known to follow the model's masks and options, and nothing else.
 ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flash", "flex")
 # A tree's n rows touch as many experts as would n ** SPREAD rows that chose at random. Fitted on Granite 3.1 1B.

@@ -95,24 +95,19 @@ PRODUCTS: dict[str, Callable[..., Tensor | None]] = {
 
 def experts(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """A transformers `ExpertsInterface` function. Each expert that a token chose is read once, in place."""
-    ids, order = chosen.flatten().sort(stable=True)
-    rows = order // chosen.shape[-1]
-    touched, counts = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
-
-    def project(name: str, inputs: Tensor) -> Tensor:
-        weight = getattr(module, name)
-        out = _by_expert(inputs.contiguous().split(counts), weight.mT if module.is_transposed else weight, touched)
-        return out + getattr(module, f"{name}_bias")[ids] if module.has_bias else out
-
     if module.has_gate:
-        out = project("down_proj", module._apply_gate(project("gate_up_proj", x[rows])))
+        inner = module._apply_gate(_project(module, "gate_up_proj", x, chosen))
     else:
-        out = project("down_proj", module.act_fn(project("up_proj", x[rows])))
+        inner = module.act_fn(_project(module, "up_proj", x, chosen))
+    out = _project(module, "down_proj", inner.unflatten(0, chosen.shape), chosen)
     if module.has_post_expert_norm:
-        out = module._apply_post_expert_norm(out, ids)
-    return torch.zeros_like(x).index_add_(0, rows, out * weights.flatten()[order, None])
+        out = module._apply_post_expert_norm(out, chosen.flatten())
+    return (out.unflatten(0, chosen.shape) * weights[..., None]).sum(1)
 
 
 @natively
-def _by_expert(parts: list[Tensor], weight: Tensor, touched: list[int]) -> Tensor:
-    return torch.cat([ops.linear.default(part, weight[expert]) for part, expert in zip(parts, touched, strict=True)])
+def _project(module: Any, name: str, x: Tensor, chosen: Tensor) -> Tensor:
+    """A row for each choice of each token, as the model's gate takes them."""
+    weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+    out = ops.expert_linear.default(x.contiguous(), weight.mT if module.is_transposed else weight, chosen, bias)
+    return out.flatten(0, 1)

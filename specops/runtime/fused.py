@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from specops._library import ops
-from specops.runtime.architecture import FUSED_TYPES
+from specops.runtime.architecture import FUSED_EXPERT_TYPES, FUSED_TYPES
 from specops.runtime.float32 import natively
 from specops.runtime.hooks import global_hooks, user_hooks
 from specops.runtime.quantized_layers import QuantizedLinear, is_torchao
 from specops.runtime.redirect import original
 
-FAMILIES = {f"transformers.models.{kind}.modeling_{kind}" for kind in FUSED_TYPES}
+FAMILIES = {f"transformers.models.{kind}.modeling_{kind}": kind for kind in (*FUSED_TYPES, *FUSED_EXPERT_TYPES)}
 SHIPPERS = ("torch", "transformers", "kernels")
 
 
@@ -44,17 +44,25 @@ def can_fuse(body: Any) -> bool:
     family = type(body).__module__
     if family not in FAMILIES or not hasattr(body, "layers") or "forward" in vars(body):
         return False
+    if _has_experts(body) and not BODIES[body.device.type].takes_experts:
+        return False
 
     def is_known(name: str, module: Any) -> bool:
         if name.endswith("_proj"):
             return is_plain_linear(module, name.endswith((".q_proj", ".k_proj", ".v_proj")))
         if name.endswith("act_fn"):
             return type(module).__name__ in ("SiLU", "SiLUActivation") and is_stock(module)
+        if name.endswith(".experts") and not is_shipped(getattr(module, "_apply_gate", None)):
+            return False
         is_called = name in ("", "layers") or name.startswith("embed_tokens")
         return is_called or (type(module).__module__ == family and is_stock(module))
 
     functions = type(body).forward, sys.modules[family].apply_rotary_pos_emb, sys.modules[family].rotate_half
     return all(map(is_shipped, functions)) and all(is_known(*each) for each in body.named_modules())
+
+
+def _has_experts(body: Any) -> bool:
+    return FAMILIES[type(body).__module__] in FUSED_EXPERT_TYPES
 
 
 def is_bare(model: Any) -> bool:
@@ -84,26 +92,41 @@ class FusedLayer:
     """It holds the layer's own parameters, so their present values count."""
 
     def __init__(self, layer: Any) -> None:
-        self.attention, self.mlp = attention, mlp = layer.self_attn, layer.mlp
+        self.attention = attention = layer.self_attn
+        self.mlp = mlp = getattr(layer, "block_sparse_moe", None) or layer.mlp
         self.norms = layer.input_layernorm, layer.post_attention_layernorm
         inputs = attention.q_proj, attention.k_proj, attention.v_proj
         head_norms = [getattr(getattr(attention, name, None), "weight", None) for name in ("q_norm", "k_norm")]
         self.before: list[Any] = [*(each.weight for each in inputs), *(each.bias for each in inputs), *head_norms]
-        self.after = tuple(each.weight for each in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+        self.router = (getattr(mlp, "router", None) or mlp.gate) if hasattr(mlp, "experts") else None
+        if self.router:
+            self.after = attention.o_proj.weight, self.router.weight, mlp.experts.gate_up_proj, mlp.experts.down_proj
+        else:
+            self.after = attention.o_proj.weight, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight
         self.gains = tuple(norm.weight for norm in self.norms)
         self.is_rotary = getattr(attention, "use_rope", True)
+        self.settings = vars(layer)
+
+    def after_attention(self, x: Tensor, attended: Tensor | None, has_mlp: bool) -> Tensor:
+        shared = x, attended, self.gains[1], self.norms[1].variance_epsilon, *self.after
+        if not self.router:
+            return ops._after_attention.default(*shared, has_mlp)
+        routing = self.router.top_k, vars(self.router).get("norm_topk_prob", True)
+        scale = self.settings.get("residual_multiplier", 1.0)
+        return ops._experts_after_attention.default(*shared, *routing, scale, has_mlp)
 
 
 class FusedBody:
     """Stands in for the forward of a model without its head. On a CPU, a layer is four ops."""
 
     linear: Any = ops.linear.default
+    takes_experts = True
 
     def __init__(self, body: Any) -> None:
-        from transformers.modeling_outputs import BaseModelOutputWithPast
+        from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
         self.layers = [*map(FusedLayer, body.layers[: body.config.num_hidden_layers])]
-        self.output = BaseModelOutputWithPast
+        self.output = MoeModelOutputWithPast if _has_experts(body) else BaseModelOutputWithPast
 
     def __call__(
         self, active: Any, body: Any, input_ids: Any = None, *, inputs_embeds: Any = None, **given: Any
@@ -114,8 +137,10 @@ class FusedBody:
 
     def run(self, active: Any, body: Any, embeddings: Tensor, positions: Tensor, keeps: bool) -> list[Tensor]:
         """transformers' `hidden_states`; or unless they are to be kept, just the last."""
-        before, after = ops._before_attention.default, ops._after_attention.default
+        before = ops._before_attention.default
         x, states, skipped = embeddings.float().contiguous(), [], active.skipped
+        if "embedding_multiplier" in vars(body):
+            x = x * body.embedding_multiplier
         cos, sin = (table[0].contiguous() for table in body.rotary_emb(x, positions))
         attend = active.attend if active.isolate else active.plan.attend
         for layer, admitted in zip(self.layers, active.runner.architecture.layers, strict=True):
@@ -126,9 +151,7 @@ class FusedBody:
                 tables = (cos, sin) if layer.is_rotary else (torch.ones_like(cos), torch.zeros_like(sin))
                 qkv = before(x, *tables, layer.gains[0], layer.norms[0].variance_epsilon, *layer.before)
                 attended = attend(admitted, *qkv, scale=attention.scaling)
-            x = after(
-                x, attended, layer.gains[1], layer.norms[1].variance_epsilon, *layer.after, layer.mlp not in skipped
-            )
+            x = layer.after_attention(x, attended, layer.mlp not in skipped)
         return [*states, body.norm(x)[None]]
 
     @natively
@@ -140,6 +163,7 @@ class GpuBody(FusedBody):
     """A layer is cuBLAS's seven products and attention, with four small kernels between them."""
 
     linear = staticmethod(linear)
+    takes_experts = False
 
     def run(self, active: Any, body: Any, embeddings: Tensor, positions: Tensor, keeps: bool) -> list[Tensor]:
         from specops._triton.launching import launch

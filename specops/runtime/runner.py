@@ -200,7 +200,10 @@ class Pass:
         x = model.model.embed_tokens.weight.index_select(0, plan.tokens)
         states = body.run(self, model.model, x, plan.positions[None], keeps_states)
         last = states[-1][0] if rows is None else states[-1][0, rows]
-        return body.linear(last, model.lm_head.weight) if head else last, states
+        if not head:
+            return last, states
+        logits = body.linear(last, model.lm_head.weight)
+        return logits.div_(model.config.logits_scaling) if "logits_scaling" in vars(model) else logits, states
 
     def _run_model(self, rows: Tensor | None, keeps_states: bool, head: bool) -> tuple[Tensor, Any]:
         runner, plan, count = self.runner, self.plan, len(self.plan.tokens)
