@@ -1,4 +1,4 @@
-// Cuts a call into tasks of (block of rows, KV head, range of keys), and joins the ranges.
+// Cuts a call into tasks of (block of rows, KV heads, range of keys), and joins the ranges.
 #include <vector>
 
 #include "attention/cpu_block.h"
@@ -70,6 +70,18 @@ void finish(const TreeAttention& args, const Block& block, int head, Partial fir
   }
 }
 
+// Into how many tasks to cut the KV heads of one range. With few rows a task takes several: it then reads long runs of
+// a slot, and lists their keys once. That changes no bit, so it may follow the thread count.
+int64_t count_teams(const TreeAttention& args, int most_rows, int64_t ranges) {
+  if (most_rows > kWaitingRows) return args.kv_heads;
+  const int slot_bytes = heads_adjoin(args.k_cache) ? 2048 : 1024;
+  const int together = lesser(16, greater(1, slot_bytes / (args.key_dim * float_bytes(args.k_cache.type))));
+  int64_t teams = ceil_div(args.kv_heads, together);
+  const int threads = thread_count();
+  while (teams < args.kv_heads && ranges * teams < 4 * threads && ranges * teams % threads) ++teams;
+  return teams;
+}
+
 void tree_attention(const TreeAttention& args) {
   std::vector<Job> jobs = list_jobs(args);
   const int64_t heads = args.kv_heads;
@@ -99,18 +111,23 @@ void tree_attention(const TreeAttention& args) {
     return Partial{partials + job.partials + (head * job.splits + split) * Partial::floats(pitch, rows), pitch, rows};
   };
   const bool large = total * (args.key_dim + args.value_dim) > 1 << 18;
-  share_tasks(int64_t(tasks.size()) * heads, large, [&](TaskQueue& queue) {
-    BlockAttention attention(args, most_rows);
-    const Scratch own(Partial::floats(pitch, most_rows));
+  const int64_t teams = count_teams(args, most_rows, int64_t(tasks.size())), most_heads = ceil_div(heads, teams);
+  share_tasks(int64_t(tasks.size()) * teams, large, [&](TaskQueue& queue) {
+    BlockAttention attention(args, most_rows, int(most_heads));
+    const Scratch own(most_heads * Partial::floats(pitch, most_rows));
     for (int64_t index; queue.take(index);) {
-      const int head = int(index % heads);
-      const int64_t split = tasks[index / heads].split;
-      const Job& job = jobs[tasks[index / heads].job];
+      const int first = int(index % teams * heads / teams), end = int((index % teams + 1) * heads / teams);
+      const int64_t split = tasks[index / teams].split;
+      const Job& job = jobs[tasks[index / teams].job];
       const int64_t length = round_up(ceil_div(job.reach.count(), job.splits), kTileKeys);
       const int64_t from = job.reach.position(split * length), to = job.reach.position((split + 1) * length);
-      const Partial partial = job.splits > 1 ? partial_of(job, head, split) : Partial{own, pitch, job.block.rows};
-      attention.run(job.block, head, from, lesser(job.reach.end, to), partial);
-      if (job.splits == 1) finish(args, job.block, head, partial, 1, 0);
+      const int rows = job.block.rows;
+      const int64_t stride = job.splits * Partial::floats(pitch, rows);
+      const Partial partial = job.splits > 1 ? partial_of(job, first, split) : Partial{own, pitch, rows};
+      attention.run(job.block, first, end - first, from, lesser(job.reach.end, to), partial, stride);
+      for (int head = first; job.splits == 1 && head < end; ++head) {
+        finish(args, job.block, head, {own + (head - first) * stride, pitch, rows}, 1, 0);
+      }
     }
   });
   for_each_task(int64_t(split_jobs.size()) * heads, partial_floats * 4 > kBytesWorthThreads, [&](int64_t index) {

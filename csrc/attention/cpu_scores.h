@@ -1,4 +1,4 @@
-// The scores of one block of query rows, all of one KV head, against the keys that they see, a tile at a time.
+// The scores of one block of query rows, in some KV heads, against the keys that they see, a tile at a time.
 #pragma once
 
 #include "attention/attention.h"
@@ -8,6 +8,7 @@
 namespace specops::SPECOPS_ISA {
 
 constexpr int kBlockRows = 128;
+constexpr int kWaitingRows = 32;  // a block of up to this many spends much of its time waiting for memory
 
 // A request's rows for one KV head are its (node, query head of the group) pairs, in that order.
 struct Block {
@@ -25,6 +26,9 @@ inline int64_t count_splits(int64_t cost, int64_t total, int64_t keys, int rows)
   return greater<int64_t>(1, lesser(ceil_div(cost * kWantedTasks, greater<int64_t>(total, 1)), keys / least_keys));
 }
 
+// Whether a slot holds its heads side by side.
+inline bool heads_adjoin(const FloatRows& cache) { return cache.strides[2] <= cache.strides[1]; }
+
 class BlockScores {
  protected:
   struct Keys {
@@ -33,7 +37,7 @@ class BlockScores {
     RowList k, v;
   };
 
-  // It has room for the queries of `heads` KV heads.
+  // It has room for the queries and the scores of `heads` KV heads.
   BlockScores(const TreeAttention& args, int most_rows, int heads = 1)
       : args_(args),
         group_(args.q_heads / args.kv_heads),
@@ -41,16 +45,24 @@ class BlockScores {
         value_pitch_(int(round_up(args.value_dim, kLanes))),
         in_pairs_(meet_in_pairs(args.q.type, args.k_cache.type) && args.key_dim % 2 == 0),
         query_floats_(round_up(most_rows, kOuterWidth) * key_pitch_),
+        score_floats_(round_up(most_rows, kOuterWidth) * kTileKeys),
         all_queries_(heads * query_floats_),
         tile_(kTileKeys * greater(key_pitch_, value_pitch_ + kLanes)),
-        scores_(round_up(most_rows, kOuterWidth) * kTileKeys) {}
+        all_scores_(heads * score_floats_) {}
 
-  void start(const Block& block, int head) {
-    block_ = block, head_ = head;
-    wide_ = block.rows > kDotRows || args_.is_invariant;
+  void start(const Block& block, int first_head, int heads) {
+    block_ = block, first_head_ = first_head, heads_ = heads;
+    const bool may_be_narrow = !args_.is_invariant || (args_.k_cache.type == Dtype::float32 && args_.key_dim % 4 == 0);
+    wide_ = block.rows > kDotRows || !may_be_narrow;
     width_ = int(round_up(block.rows, kLanes));
-    load_queries();
+    to_first_level_ = block.rows <= kWaitingRows && streams_to_first_level();
+    for (int index = 0; index < heads; ++index) turn_to(index), load_queries();
     find_reach();
+  }
+
+  void turn_to(int index) {
+    head_ = first_head_ + index;
+    queries_ = all_queries_ + index * query_floats_, scores_ = all_scores_ + index * score_floats_;
   }
 
   // Calls `visit` with each tile of a range, and the one after it.
@@ -64,13 +76,28 @@ class BlockScores {
     }
   }
 
-  Ahead keys_ahead(const Keys& keys, const Keys& next) const {
-    return {next.count ? next.k : keys.k, 0, args_.key_dim * float_bytes(args_.k_cache.type)};
+  // A tile lists the first head's rows. These are `head_`'s.
+  const RowList& own_rows(const RowList& rows, const FloatRows& cache, RowList& own) const {
+    if (head_ == first_head_) return rows;
+    for (int key = 0; key < kTileKeys; ++key) own[key] = rows[key] + (head_ - first_head_) * cache.strides[2];
+    return own;
+  }
+
+  // `head_`'s share of all the heads' first `count` rows, in the order of their addresses.
+  Ahead share_ahead(const RowList& rows, int count, const FloatRows& cache, int dim, RowList& share) const {
+    const int bytes = dim * float_bytes(cache.type), first = (head_ - first_head_) * count;
+    if (heads_ == 1 || !heads_adjoin(cache)) return {own_rows(rows, cache, share), count, bytes, to_first_level_};
+    for (int at = 0, key = first / heads_, head = first % heads_; at < count; ++at) {
+      share[at] = rows[key] + head * cache.strides[2];
+      if (++head == heads_) head = 0, ++key;
+    }
+    return {share, count, bytes, to_first_level_};
   }
 
   // Fills `score` in base 2, with -inf where a row does not see a key.
   void score_tile(const Keys& keys, Ahead ahead) {
-    compute_scores(keys, ahead);
+    RowList own;
+    compute_scores(own_rows(keys.k, args_.k_cache, own), keys.count, ahead);
     if (in_pairs_) change_scores(keys.count, [factor = score_factor()](Floats x) { return x * factor; });
     if (args_.softcap > 0)
       change_scores(keys.count, [cap = args_.softcap * kLog2E](Floats x) { return vtanh(x) * cap; });
@@ -107,7 +134,7 @@ class BlockScores {
         for (int d = 0; d < dim; d += kLanes) store(tile_ + d, load(tile_ + d) * factor);
         query = reinterpret_cast<const char*>(&tile_[0]);
       }
-      if (wide_) {
+      if (wide_ || args_.is_invariant) {
         float* to = panel(queries_, words, row);
         for (int word = 0; word < words; ++word) memcpy(to + word * kOuterWidth, query + 4 * word, 4);
       } else if (in_pairs_) {
@@ -155,7 +182,7 @@ class BlockScores {
         const int64_t stop = position < joined_.kept ? lesser(joined_.kept, all_seen) : all_seen;
         run = lesser(lesser(stop - position, page_size - offset), int64_t(kTileKeys - count));
       }
-      const char *k = args_.k_cache(page, offset, head_), *v = args_.v_cache(page, offset, head_);
+      const char *k = args_.k_cache(page, offset, first_head_), *v = args_.v_cache(page, offset, first_head_);
       for (int64_t i = 0, first = position; i < run; ++i, ++count) {
         keys.k[count] = k + i * k_step, keys.v[count] = v + i * v_step, keys.positions[count] = first + i;
       }
@@ -170,10 +197,14 @@ class BlockScores {
     });
   }
 
-  void compute_scores(const Keys& keys, Ahead ahead) {
+  void compute_scores(const RowList& keys, int count, Ahead ahead) {
     constexpr bool kMayPair = kIsa == Isa::avx512;
     const int dim = args_.key_dim, words = query_words();
     const Dtype type = args_.k_cache.type;
+    if (!wide_ && args_.is_invariant) {
+      return with_count<kDotRows>(
+          block_.rows, [&](auto rows) { score_in_order<rows()>(queries_, keys, count, dim, ahead, scores_); });
+    }
     if (!wide_) {
       return with_dtype(type, [&](auto tag) {
         with_count<kDotRows>(block_.rows, [&](auto rows) {
@@ -181,22 +212,22 @@ class BlockScores {
           constexpr int kRows = decltype(rows)::value;
           const auto product = in_pairs_ ? score_narrow < kType, kMayPair && kType == Dtype::bfloat16,
                      kRows >             : score_narrow<kType, false, kRows>;
-          product(queries_, keys.k, keys.count, dim, ahead, scores_);
+          product(queries_, keys, count, dim, ahead, scores_);
         });
       });
     }
     const bool in_place = in_pairs_ || type == Dtype::float32;
     RowList widened;
     if (!in_place) {
-      widen_rows(keys.k, keys.count, type, dim, key_pitch_);
+      widen_rows(keys, count, type, dim, key_pitch_);
       for (int key = 0; key < kTileKeys; ++key) {
-        widened[key] = reinterpret_cast<char*>(tile_ + (key < keys.count ? key : 0) * key_pitch_);
+        widened[key] = reinterpret_cast<char*>(tile_ + (key < count ? key : 0) * key_pitch_);
       }
     }
     for (int row = 0; row < width_; row += kOuterWidth) {
       with_count<kOuterVectors>((width_ - row) / kLanes, [&](auto vectors) {
         const auto product = in_pairs_ ? score_wide<kMayPair, vectors()> : score_wide<false, vectors()>;
-        product(panel(queries_, words, row), in_place ? keys.k : widened, keys.count, words, in_place,
+        product(panel(queries_, words, row), in_place ? keys : widened, count, words, in_place,
                 ahead.share(row / kOuterWidth, int(ceil_div(width_, kOuterWidth))), panel(scores_, kTileKeys, row));
       });
     }
@@ -244,14 +275,14 @@ class BlockScores {
   const TreeAttention& args_;
   const int group_, key_pitch_, value_pitch_;
   const bool in_pairs_;
-  const int64_t query_floats_;
-  const Scratch all_queries_, tile_, scores_;
-  float* queries_ = all_queries_;  // of `head_`
+  const int64_t query_floats_, score_floats_;
+  const Scratch all_queries_, tile_, all_scores_;
+  float *queries_ = nullptr, *scores_ = nullptr;  // of `head_`
 
   Block block_{};
   Visibility visibility_;
-  int head_ = 0, width_ = 0;
-  bool wide_ = false;
+  int first_head_ = 0, heads_ = 1, head_ = 0, width_ = 0;
+  bool wide_ = false, to_first_level_ = false;
   Reach reach_[kBlockRows];
   Reach joined_{};  // of all the rows: the pages in its gap may be gone
   Reach shared_{};  // positions that every row sees: tiles inside it do no mask work

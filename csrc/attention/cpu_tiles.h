@@ -10,17 +10,22 @@ constexpr int kTileKeys = 48;
 
 using RowList = const char* [kTileKeys];  // filled up with valid rows
 
-// The same stretch of every row of a list.
+// Rows to prefetch, whole and in order, spread evenly over a product's kTileKeys steps.
 struct Ahead {
   const char* const* rows;
-  int offset, bytes;
+  int count, bytes;
+  bool to_first_level;
+  int credit = kTileKeys - 1;
 
-  void fetch(int key) const { prefetch(rows[key], offset, bytes); }
+  SPECOPS_FORCE_INLINE void step() {
+    if ((credit += count) < kTileKeys) return;
+    credit -= kTileKeys;
+    to_first_level ? prefetch<kFirstLevel>(*rows++, 0, bytes) : prefetch(*rows++, 0, bytes);
+  }
 
-  // One of `parts` shares of the stretch, in whole lines.
   Ahead share(int part, int parts) const {
-    const int lines = (bytes + 63) / 64, first = (lines * part + parts - 1) / parts;
-    return {rows, 64 * first, 64 * ((lines * (part + 1) + parts - 1) / parts - first)};
+    const int first = count * part / parts;
+    return {rows + first, count * (part + 1) / parts - first, bytes, to_first_level};
   }
 };
 
@@ -34,7 +39,7 @@ __attribute__((noinline)) void score_narrow(const float* queries, const RowList&
     const char* stored[kColumns];
     SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
       stored[j] = keys[key + j];
-      ahead.fetch(key + j);
+      ahead.step();
       SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] = Floats{};
     }
     const float* x = queries;
@@ -44,6 +49,36 @@ __attribute__((noinline)) void score_narrow(const float* queries, const RowList&
     }
     if (k < dim) dot_tail<kType, kPairs>(x, stored, k, dim, sums);
     store_sums(sums, scores + key, kTileKeys, 1);
+  }
+}
+
+// score_narrow with the bits of score_wide, for float32 keys and queries[word * kOuterWidth + row]. The keys are turned
+// to lie along the lanes, so that each sum goes word by word.
+template <int kRows>
+__attribute__((noinline)) void score_in_order(const float* queries, const RowList& keys, int count, int words,
+                                              Ahead ahead, float* scores) {
+  constexpr int kVectors = lesser(3, (kRegisters - 6) / kRows), kKeys = kVectors * kLanes;
+  for (int key = 0; key < count; key += kKeys) {
+    Floats sums[kRows][kVectors] = {};
+    for (int word = 0, steps = 0; word < words; word += 4) {
+      for (; steps * words < kKeys * (word + 4); ++steps) ahead.step();
+      SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) {
+        const char* const* stored = keys + key + j * kLanes;
+        Floats turned[4];
+        SPECOPS_UNROLL for (int at = 0; at < 4; ++at) {
+          turned[at] = gather_quads([&](int quad) SPECOPS_INLINE_LAMBDA { return stored[4 * quad + at] + 4 * word; });
+        }
+        transpose_quads(turned);
+        SPECOPS_UNROLL for (int at = 0; at < 4 * kRows; ++at) {
+          const Floats query = splat(queries[(word + at / kRows) * kOuterWidth + at % kRows]);
+          multiply_add(sums[at % kRows][j], turned[at / kRows], query);
+        }
+        asm volatile("" ::: "memory");  // reload the queries: keeping them would spill the sums
+      }
+    }
+    SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+      SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) store(scores + i * kTileKeys + key + j * kLanes, sums[i][j]);
+    }
   }
 }
 
@@ -57,7 +92,7 @@ __attribute__((noinline)) void score_wide(const float* queries, const RowList& k
     const char* stored[kKeys];
     SPECOPS_UNROLL for (int i = 0; i < kKeys; ++i) {
       stored[i] = keys[key + i];
-      ahead.fetch(key + i);
+      ahead.step();
       if (in_place && key + kKeys < count) prefetch<kFirstLevel>(keys[key + kKeys + i], 0, 4 * words);
       SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = Floats{};
     }
@@ -80,25 +115,25 @@ __attribute__((noinline)) void score_wide(const float* queries, const RowList& k
   }
 }
 
-// out[row * pitch + column] += weights[row, key] * values[key][column], for kOuterWidth columns from `first` on.
-template <Dtype kType, bool kWide, int kRows>
+// out[row * pitch + column] += weights[row, key] * values[key][column], for kVectors of columns from `first` on.
+template <Dtype kType, bool kWide, int kRows, int kVectors = kOuterVectors>
 __attribute__((noinline)) void add_values(const float* weights, const RowList& values, int count, int64_t first,
                                           Ahead ahead, float* out, int64_t pitch) {
-  Floats sums[kRows][kOuterVectors];
+  Floats sums[kRows][kVectors];
   SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
-    SPECOPS_UNROLL for (int j = 0; j < kOuterVectors; ++j) sums[i][j] = load(out + i * pitch + first + j * kLanes);
+    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = load(out + i * pitch + first + j * kLanes);
   }
   for (int key = 0; key < count; ++key, weights += kWide ? kOuterWidth : 1) {
-    ahead.fetch(key);
-    Floats row[kOuterVectors];
-    SPECOPS_UNROLL for (int j = 0; j < kOuterVectors; ++j) row[j] = load_floats<kType>(values[key], first + j * kLanes);
+    ahead.step();
+    Floats row[kVectors];
+    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) row[j] = load_floats<kType>(values[key], first + j * kLanes);
     SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
       const Floats weight = splat(weights[kWide ? i : i * kTileKeys]);
-      SPECOPS_UNROLL for (int j = 0; j < kOuterVectors; ++j) multiply_add(sums[i][j], weight, row[j]);
+      SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) multiply_add(sums[i][j], weight, row[j]);
     }
   }
   SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
-    SPECOPS_UNROLL for (int j = 0; j < kOuterVectors; ++j) store(out + i * pitch + first + j * kLanes, sums[i][j]);
+    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) store(out + i * pitch + first + j * kLanes, sums[i][j]);
   }
 }
 

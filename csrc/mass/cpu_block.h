@@ -22,29 +22,21 @@ struct KeySums {
 class BlockMass : BlockScores {
  public:
   BlockMass(const AttentionMass& args, int most_rows, int heads)
-      : BlockScores(args.attention, most_rows, heads), mass_(args), heads_(heads) {}
+      : BlockScores(args.attention, most_rows, heads), mass_(args), head_rows_(heads) {}
 
   // Adds to `sums`, and sets the rows' entries of `entropy`, which is `[nodes, Hq]`. One range counts the sinks.
   void run(const Block& block, int first_head, int64_t from, int64_t to, bool with_sinks, KeySums sums,
            float* entropy) {
-    first_head_ = first_head;
-    turn_to(0), start(block, first_head);
-    const int heads = int(heads_.size());
-    for (int index = 0; index < heads; ++index) {
-      if (index) turn_to(index), load_queries();
-      load_rows();
-    }
-    turn_to(0);
-    for_each_tile(from, to, [&](const Keys& first, const Keys& next) {
-      Keys keys = first;
+    const int heads = int(head_rows_.size());
+    start(block, first_head, heads);
+    for (int index = 0; index < heads; ++index) turn_to(index), load_rows();
+    for_each_tile(from, to, [&](const Keys& keys, const Keys& next) {
       for (int index = 0; index < heads; ++index) {
-        RowList ahead;
-        turn_to(index), list_ahead(next.count ? next : first, index, ahead);
-        score_tile(keys, {ahead, 0, args_.key_dim * float_bytes(args_.k_cache.type)});
+        RowList share;
+        turn_to(index);
+        score_tile(keys, share_ahead(next.k, next.count, args_.k_cache, args_.key_dim, share));
         add_tile(keys, sums.of(head_));
-        for (const char*& row : keys.k) row += args_.k_cache.strides[2];
       }
-      turn_to(0);
     });
     for (int index = 0; index < heads; ++index) turn_to(index), write_entropy(with_sinks, entropy);
   }
@@ -56,18 +48,8 @@ class BlockMass : BlockScores {
   };
 
   void turn_to(int index) {
-    head_ = first_head_ + index, queries_ = all_queries_ + index * query_floats_;
-    log_sums_ = heads_[index].log_sums, bits_ = heads_[index].bits;
-  }
-
-  // One head's share of a tile's rows of all the heads, taken in the order of their addresses.
-  void list_ahead(const Keys& keys, int index, RowList& ahead) const {
-    const int heads = int(heads_.size());
-    int key = index * kTileKeys / heads, head = index * kTileKeys % heads;
-    for (const char*& row : ahead) {
-      row = keys.k[key] + head * args_.k_cache.strides[2];
-      if (++head == heads) head = 0, ++key;
-    }
+    BlockScores::turn_to(index);
+    log_sums_ = head_rows_[index].log_sums, bits_ = head_rows_[index].bits;
   }
 
   void add_tile(const Keys& keys, KeySums sums) {
@@ -142,8 +124,7 @@ class BlockMass : BlockScores {
   }
 
   const AttentionMass& mass_;
-  std::vector<HeadRows> heads_;
-  int first_head_ = 0;
+  std::vector<HeadRows> head_rows_;
   float *log_sums_ = nullptr, *bits_ = nullptr;  // of `head_`
   float weights_[kBlockRows];
 };
