@@ -8,7 +8,6 @@
 namespace specops::SPECOPS_ISA {
 
 constexpr int kBlockRows = 128;
-constexpr int kWaitingRows = 32;  // a block of up to this many spends much of its time waiting for memory
 
 // A request's rows for one KV head are its (node, query head of the group) pairs, in that order.
 struct Block {
@@ -55,7 +54,8 @@ class BlockScores {
     const bool may_be_narrow = !args_.is_invariant || (args_.k_cache.type == Dtype::float32 && args_.key_dim % 4 == 0);
     wide_ = block.rows > kDotRows || !may_be_narrow;
     width_ = int(round_up(block.rows, kLanes));
-    to_first_level_ = block.rows <= kWaitingRows && streams_to_first_level();
+    // More rows need that cache for themselves.
+    to_first_level_ = block.rows <= 16 && streams_to_first_level();
     for (int index = 0; index < heads; ++index) turn_to(index), load_queries();
     find_reach();
   }

@@ -27,39 +27,53 @@ void multiply_few(const Linear& args) {
   // bandwidth than one.
   const int columns = dot_columns(pass_rows);
   const int64_t part_outputs = round_up(ceil_div(args.outputs, thread_count()), columns);
-  // Each pass goes over a block of tiles, so that its rows stay in the first-level cache. The passes take turns to
-  // prefetch the next block, which keeps the memory busy throughout.
-  constexpr int64_t kBlockTiles = 6;
+  // Each pass goes over a block of tiles, so that its rows stay in the first-level cache. Two passes over very long
+  // rows take each piece together instead, and the second finds the weights there.
+  constexpr int64_t kBlockTiles = 6, kBytes = float_bytes(kType);
   const bool in_pieces = kRegisters == 32 && pass_rows > 4;
-  const int64_t length = in_pieces ? dot_piece_length(args.inputs, 4 * pass_rows, 32 << 10) : padded;
-  const int64_t block_bytes = kBlockTiles * args.weight.strides[0];
-  const Lookahead ahead{passes > 1 || length < args.inputs ? block_bytes : 2048, streams_to_first_level()};
+  const int together = in_pieces && passes == 2 && args.inputs > 4096 ? 2 : 1;
+  const int64_t length = in_pieces ? dot_piece_length(args.inputs, 4 * pass_rows * together, 32 << 10) : padded;
+  const int64_t stride = args.weight.strides[0], block_bytes = kBlockTiles * stride;
+  // How far on lie the weights to prefetch: the next that will be read, or the next block if passes come back to this.
+  const auto bytes_ahead = [&](int64_t tile, const DotPiece& piece) -> int64_t {
+    if (together < passes) return block_bytes;
+    if (length >= args.inputs) return 2048;
+    if (tile + 1 < kBlockTiles) return stride;
+    return stride + (piece.is_last ? -piece.begin * kBytes : length * kBytes - block_bytes);
+  };
+  // Every pass prefetches its share of every tile, which keeps the memory evenly busy.
+  const int64_t pace = ceil_div(kDotStep * kBytes, passes), share = length * kBytes / passes;
+  const bool to_first_level = streams_to_first_level();
+  const auto multiply_tile = [&](int pass, const DotPiece& piece, int64_t ahead, int64_t output, int64_t end,
+                                 int64_t gap) {
+    const int first = pass * pass_rows;
+    const char* weights[4];
+    int count = 0;
+    for (; count < columns && output + count * gap < end; ++count) weights[count] = args.weight(output + count * gap);
+    with_count<kDotRows>(lesser(pass_rows, rows - first), [&](auto tile_rows) {
+      constexpr int kRows = decltype(tile_rows)::value;
+      with_count<dot_columns(kRows)>(count, [&](auto tile_columns) {
+        dot_tile<kType, kRows, decltype(tile_columns)::value>(
+            packed + first * padded, weights, piece, {ahead + pass * share, pace, to_first_level},
+            args.out + first * args.outputs + output, args.outputs, gap);
+      });
+    });
+  };
   const auto multiply_block = [&](int64_t begin, int64_t end, int64_t gap, int64_t block) {
     // Touching a later block's pages all at once lets the walks of the page table overlap.
-    const int64_t touched = lesser(block_bytes, kBlockTiles * args.inputs * float_bytes(kType));
+    const int64_t touched = lesser(block_bytes, kBlockTiles * args.inputs * kBytes);
     for (int64_t at = 0; at < touched; at += 4096) {
       for (int j = 0; j < columns; ++j)
-        prefetch(args.weight(begin + block), (j * gap + 2 * kBlockTiles) * args.weight.strides[0] + at, 64);
+        prefetch(args.weight(begin + block), (j * gap + 2 * kBlockTiles) * stride + at, 64);
     }
-    Floats kept[kBlockTiles][kRegisters];
-    for (int pass = 0; pass < passes; ++pass) {
-      const int first = pass * pass_rows;
+    Floats kept[kBlockTiles][2][kRegisters];
+    for (int first_pass = 0; first_pass < passes; first_pass += together) {
       for (int64_t k = 0; k < args.inputs; k += length) {
         for (int64_t tile = 0; tile < lesser(gap - block, kBlockTiles); ++tile) {
-          const int64_t output = begin + block + tile;
-          const DotPiece piece{k, lesser(k + length, args.inputs), k + length >= args.inputs, kept[tile]};
-          const char* weights[4];
-          int count = 0;
-          for (; count < columns && output + count * gap < end; ++count)
-            weights[count] = args.weight(output + count * gap);
-          with_count<kDotRows>(lesser(pass_rows, rows - first), [&](auto tile_rows) {
-            constexpr int kRows = decltype(tile_rows)::value;
-            with_count<dot_columns(kRows)>(count, [&](auto tile_columns) {
-              dot_tile<kType, kRows, decltype(tile_columns)::value>(
-                  packed + first * padded, weights, piece, tile % passes == pass ? ahead : Lookahead{},
-                  args.out + first * args.outputs + output, args.outputs, gap);
-            });
-          });
+          for (int turn = 0; turn < together; ++turn) {
+            const DotPiece piece{k, lesser(k + length, args.inputs), k + length >= args.inputs, kept[tile][turn]};
+            multiply_tile(first_pass + turn, piece, bytes_ahead(tile, piece), begin + block + tile, end, gap);
+          }
         }
       }
     }

@@ -5,9 +5,9 @@
 
 namespace specops::SPECOPS_ISA {
 
-// Each stored row is prefetched this many bytes past where it is being read, unless they are 0.
+// Each stored row is prefetched from `bytes` past the start of the piece on, `pace` bytes further at each step.
 struct Lookahead {
-  int64_t bytes;
+  int64_t bytes, pace;
   bool to_first_level;
 };
 
@@ -32,13 +32,14 @@ __attribute__((noinline)) void dot_tile(const float* packed, const char* const* 
     stored[j] = rows[j];
     SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] = k ? piece.kept[i * kColumns + j] : Floats{};
   }
+  int64_t offset = k * float_bytes(kType) + ahead.bytes;
   for (packed += k * kRows; k + kDotStep <= end; k += kDotStep, packed += kRows * kDotStep) {
-    const int64_t offset = k * float_bytes(kType) + ahead.bytes;
-    if (ahead.bytes && ahead.to_first_level) {
+    if (ahead.to_first_level) {
       SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) prefetch<kFirstLevel>(stored[j], offset, kStepBytes);
-    } else if (ahead.bytes) {
+    } else {
       SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) prefetch(stored[j], offset, kStepBytes);
     }
+    offset += ahead.pace;
     dot_step<kType>(packed, stored, k, sums);
   }
   if (!piece.is_last) {

@@ -78,10 +78,10 @@ void add_to_blocks(const float* sums, int64_t first, int64_t end, int64_t block,
 // Few rows wait for memory. Where a slot holds its heads side by side, a task then takes several, and so reads in the
 // order of the addresses: nearly twice as fast as a head's short pieces.
 int heads_together(const TreeAttention& in, const std::vector<Rows>& list, int most_rows) {
-  constexpr int kMostHeads = 8, kLeastKeys = 2048;  // fewer keys would leave threads without a task
+  constexpr int kMostHeads = 8, kMostRows = 32, kLeastKeys = 2048;  // fewer keys would leave threads without a task
   int64_t keys = 0;
   for (const Rows& rows : list) keys += rows.reach.count();
-  if (most_rows > kWaitingRows || keys < kLeastKeys || !heads_adjoin(in.k_cache)) return 1;
+  if (most_rows > kMostRows || keys < kLeastKeys || !heads_adjoin(in.k_cache)) return 1;
   int heads = kMostHeads;
   while (in.kv_heads % heads) --heads;
   return heads;
