@@ -151,29 +151,18 @@ class BlockAttention : BlockScores {
 
   template <Dtype kType>
   void weigh_in_place(const RowList& values, int keys, Ahead ahead) {
-    // One or two rows need more columns, or their sums would wait for each other.
-    constexpr int kLong = 4 * kLanes;
-    if (kLong > kOuterWidth && !wide_ && block_.rows <= 2 && args_.value_dim % kLong == 0) {
-      const auto product = block_.rows == 1 ? add_values<kType, false, 1, 4> : add_values<kType, false, 2, 4>;
-      for (int part = 0, parts = args_.value_dim / kLong; part < parts; ++part) {
-        product(scores_, values, keys, part * kLong, ahead.share(part, parts), partial_.values, partial_.pitch);
-      }
-      return;
-    }
     const int panel_rows = wide_ ? kOuterWidth : block_.rows;
     int part = 0, parts = 0;
     for (int first = 0; first < block_.rows; first += panel_rows) {
-      parts += int(ceil_div(lesser(panel_rows, block_.rows - first), kOuterRows)) * (args_.value_dim / kOuterWidth);
+      parts += int(ceil_div(lesser(panel_rows, block_.rows - first), kOuterRows));
     }
-    for (int column = 0; column < args_.value_dim; column += kOuterWidth) {
-      for (int row = 0, count; row < block_.rows; row += count) {
-        count = next_tile_rows(lesser(block_.rows - row, panel_rows - row % panel_rows));
-        with_count<kOuterRows>(count, [&](auto rows) {
-          const auto product = wide_ ? add_values<kType, true, rows()> : add_values<kType, false, rows()>;
-          product(&score(row, 0), values, keys, column, ahead.share(part++, parts),
-                  partial_.values + row * partial_.pitch, partial_.pitch);
-        });
-      }
+    for (int row = 0, count; row < block_.rows; row += count) {
+      count = next_tile_rows(lesser(block_.rows - row, panel_rows - row % panel_rows));
+      with_count<kOuterRows>(count, [&](auto rows) {
+        const auto product = wide_ ? add_values<kType, true, rows()> : add_values<kType, false, rows()>;
+        product(&score(row, 0), values, keys, args_.value_dim, ahead.share(part++, parts),
+                partial_.values + row * partial_.pitch, partial_.pitch);
+      });
     }
   }
 

@@ -10,16 +10,16 @@ constexpr int kTileKeys = 48;
 
 using RowList = const char* [kTileKeys];  // filled up with valid rows
 
-// Rows to prefetch, whole and in order, spread evenly over a product's kTileKeys steps.
+// Rows to prefetch, whole and in order, spread evenly over a product's `steps` steps.
 struct Ahead {
   const char* const* rows;
   int count, bytes;
   bool to_first_level;
-  int credit = kTileKeys - 1;
+  int credit = 0;
 
-  SPECOPS_FORCE_INLINE void step() {
-    if ((credit += count) < kTileKeys) return;
-    credit -= kTileKeys;
+  SPECOPS_FORCE_INLINE void step(int steps = kTileKeys) {
+    if ((credit -= count) >= 0) return;
+    credit += steps;
     to_first_level ? prefetch<kFirstLevel>(*rows++, 0, bytes) : prefetch(*rows++, 0, bytes);
   }
 
@@ -39,6 +39,7 @@ __attribute__((noinline)) void score_narrow(const float* queries, const RowList&
     const char* stored[kColumns];
     SPECOPS_UNROLL for (int j = 0; j < kColumns; ++j) {
       stored[j] = keys[key + j];
+      if (key + kColumns < count) prefetch<kFirstLevel>(keys[key + kColumns + j], 0, dim * float_bytes(kType));
       ahead.step();
       SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] = Floats{};
     }
@@ -115,25 +116,35 @@ __attribute__((noinline)) void score_wide(const float* queries, const RowList& k
   }
 }
 
-// out[row * pitch + column] += weights[row, key] * values[key][column], for kVectors of columns from `first` on.
-template <Dtype kType, bool kWide, int kRows, int kVectors = kOuterVectors>
-__attribute__((noinline)) void add_values(const float* weights, const RowList& values, int count, int64_t first,
-                                          Ahead ahead, float* out, int64_t pitch) {
-  Floats sums[kRows][kVectors];
-  SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
-    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = load(out + i * pitch + first + j * kLanes);
-  }
-  for (int key = 0; key < count; ++key, weights += kWide ? kOuterWidth : 1) {
-    ahead.step();
-    Floats row[kVectors];
-    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) row[j] = load_floats<kType>(values[key], first + j * kLanes);
-    SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
-      const Floats weight = splat(weights[kWide ? i : i * kTileKeys]);
-      SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) multiply_add(sums[i][j], weight, row[j]);
+// out[row * pitch + column] += weights[row, key] * values[key][column]. `dim` is a multiple of kOuterWidth.
+template <Dtype kType, bool kWide, int kRows>
+__attribute__((noinline)) void add_values(const float* weights, const RowList& values, int count, int dim, Ahead ahead,
+                                          float* out, int64_t pitch) {
+  // With 16 registers, a tile has few sums and covers little of a row. In short runs of keys, the next columns' sums
+  // need not wait for these, and their lines are still in the first-level cache.
+  constexpr int kRun = kRegisters == 16 && !kWide ? 8 : kTileKeys;
+  const int steps = dim / kOuterWidth * kTileKeys;
+  for (int begin = 0; begin < count; begin += kRun) {
+    for (int first = 0; first < dim; first += kOuterWidth) {
+      Floats sums[kRows][kOuterVectors];
+      SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+        SPECOPS_UNROLL for (int j = 0; j < kOuterVectors; ++j) sums[i][j] = load(out + i * pitch + first + j * kLanes);
+      }
+      for (int64_t key = begin, end = lesser(count, begin + kRun); key < end; ++key) {
+        ahead.step(steps);
+        Floats row[kOuterVectors];
+        SPECOPS_UNROLL for (int j = 0; j < kOuterVectors; ++j) {
+          row[j] = load_floats<kType>(values[key], first + j * kLanes);
+        }
+        SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+          const Floats weight = splat(weights[kWide ? key * kOuterWidth + i : i * kTileKeys + key]);
+          SPECOPS_UNROLL for (int j = 0; j < kOuterVectors; ++j) multiply_add(sums[i][j], weight, row[j]);
+        }
+      }
+      SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+        SPECOPS_UNROLL for (int j = 0; j < kOuterVectors; ++j) store(out + i * pitch + first + j * kLanes, sums[i][j]);
+      }
     }
-  }
-  SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
-    SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) store(out + i * pitch + first + j * kLanes, sums[i][j]);
   }
 }
 

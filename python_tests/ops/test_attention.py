@@ -157,6 +157,19 @@ def test_every_number_of_rows_has_a_tile(backend, dims, dtype):
 
 
 @pytest.mark.native
+@pytest.mark.parametrize("layout", ["nhd", "hnd"])
+@pytest.mark.parametrize(("kv_heads", "prefix"), [(5, 100), (19, 100), (7, 400)])
+def test_few_rows_take_heads_together(backend, kv_heads, prefix, layout):
+    """In teams of unequal sizes, with and without splits. Each head has its own scales."""
+    if backend.is_slow:
+        pytest.skip("only the CPU's kernels do")
+    rng, heads = random.Random(0), (2 * kv_heads, kv_heads)
+    batch = cases.paged_batch([1, 4], [prefix, 3], 16, rng)
+    options = dict(k_scale=torch.rand(kv_heads) + 0.5, v_scale=torch.rand(kv_heads) + 0.5, sinks=torch.randn(heads[0]))
+    check(backend, batch, rng, "tree", heads, (64, 64), torch.float32, layout=layout, **options)
+
+
+@pytest.mark.native
 @pytest.mark.parametrize("window", [0, 700])
 def test_a_long_prefix_is_split_and_merged(backend, window):
     rng = random.Random(0)

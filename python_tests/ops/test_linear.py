@@ -30,7 +30,7 @@ def test_every_tile_shape_matches_the_reference(backend, dtype, transposed):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 960, 1001), (9, 1100, 801), (15, 2501, 59), (49, 1100, 70), (33, 2100, 130), (530, 40, 70)],
+    [(1, 960, 1001), (9, 1100, 801), (15, 2501, 59), (11, 4201, 59), (49, 1100, 70), (33, 2100, 130), (530, 40, 70)],
 )
 def test_sizes_that_take_threads_and_several_blocks(backend, rows, inputs, outputs, transposed):
     check(backend, rows, inputs, outputs, torch.bfloat16, transposed, random.Random(rows))

@@ -179,6 +179,21 @@ def test_invariant_attention_gives_a_node_the_bits_of_its_path(backend, options)
             assert torch.equal(alone, out[nodes])
 
 
+@pytest.mark.parametrize(
+    ("dim", "dtype"), [(64, torch.float32), (20, torch.float32), (18, torch.float32), (64, torch.bfloat16)]
+)
+def test_invariant_attention_has_the_same_bits_in_every_tile_shape(backend, threads, dim, dtype):
+    q, caches = 3 * torch.randn(40, 5, dim).to(dtype), torch.randn(2, 1, 150, 5, dim).to(dtype)
+
+    def last(rows):
+        return ops._invariant_attention(q[-rows:], *caches, ints([[0]]), ints([150 - rows]), ints([0, rows]))
+
+    together = last(40)
+    for rows in range(1, 18):
+        threads(1 + rows % 3)
+        assert all(same_bits(few, many[-rows:]) for few, many in zip(last(rows), together, strict=True))
+
+
 ROUNDED = torch.zeros(7, 2, 18, dtype=torch.int8)
 
 
