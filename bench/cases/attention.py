@@ -8,20 +8,25 @@ from torch.nn.attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import specops
-from bench.case import DEEPSEEK, LLAMA_70B, QWEN3, TINY, Case, Rival, noise, seen_by, with_compiled
+from bench.case import DEEPSEEK, LLAMA_8B, LLAMA_70B, QWEN3, TINY, Case, Model, Rival, noise, seen_by, with_compiled
 from bench.rates import Work
 from specops.reference.attention import keys_seen
+from specops.runtime.cache import PAGE_SIZE as RUNTIME_PAGE_SIZE
 
 PAGE_SIZE = 16
+SMOLLM_360M = Model("SmolLM2 360M", 32, 960, 49_152, 15, 5, 64, 64)
+SMOLLM_1700M = Model("SmolLM2 1.7B", 24, 2048, 49_152, 32, 32, 64, 64)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Paged(Case):
     prefix: int = 4096
 
+    page_size = PAGE_SIZE
+
     @property
     def pages_each(self):
-        return -(-(self.prefix + self.nodes) // PAGE_SIZE)
+        return -(-(self.prefix + self.nodes) // self.page_size)
 
     @property
     def slot_bytes(self):
@@ -29,7 +34,7 @@ class Paged(Case):
         return 2 * self.model.kv_heads * (self.model.key_dim + self.model.value_dim * (not self.model.is_mla))
 
     def cache(self):
-        return noise(self.requests * self.pages_each, PAGE_SIZE, self.model.kv_heads, self.model.key_dim)
+        return noise(self.requests * self.pages_each, self.page_size, self.model.kv_heads, self.model.key_dim)
 
     def batch(self):
         table = torch.randperm(self.requests * self.pages_each, dtype=torch.int32).view(self.requests, -1)
@@ -103,6 +108,36 @@ class TreeAttention(Paged):
 
     def outcome(self, job, result):
         return result[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeAttention(TreeAttention):
+    """The cache as our runtime has it on a CPU: float32, and head by head within a page."""
+
+    is_invariant: bool = False  # as under quantised weights
+
+    page_size = RUNTIME_PAGE_SIZE
+    devices = ("cpu",)
+    rivals = (Rival("SDPA, float32", partial(bind_sdpa, dtype=torch.float32), unfolded),)
+
+    def shape(self):
+        return f"{super().shape()}, the runtime's cache{', invariant' * self.is_invariant}"
+
+    @property
+    def slot_bytes(self):
+        return 2 * super().slot_bytes
+
+    def cache(self):
+        return super().cache().float().transpose(1, 2).contiguous().transpose(1, 2)
+
+    def inputs(self):
+        inputs = super().inputs()
+        return inputs | dict(q=inputs["q"].float())
+
+    def bind(self, **inputs):
+        job = super().bind(**inputs)
+        op = torch.ops.specops._invariant_attention.default if self.is_invariant else job.func
+        return partial(op, *job.args, **job.keywords)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,6 +251,18 @@ CASES = [
     TreeAttention(requests=32, nodes=64, prefix=8192),
     TreeAttention(requests=256, nodes=4, prefix=512),
     *(TreeAttention(requests=1, nodes=4, prefix=prefix) for prefix in (512, 32_768, 131_072)),
+    *(TreeAttention(model=SMOLLM_1700M, requests=1, nodes=nodes) for nodes in (1, 4)),
+    *(
+        RuntimeAttention(model=model, requests=1, nodes=nodes, prefix=prefix, is_invariant=is_invariant)
+        for model in (SMOLLM_1700M, SMOLLM_360M, LLAMA_8B)
+        for nodes, prefix, is_invariant in [
+            (1, 128, False),
+            (1, 4096, False),
+            (4, 4096, False),
+            (1, 4096, True),
+            (4, 4096, True),
+        ]
+    ),
     RaggedAttention(requests=32, nodes=4, prefix=32_768),
     TreeAttention(model=LLAMA_70B, requests=1, nodes=8),
     TreeAttention(model=QWEN3, requests=8, nodes=4),

@@ -1,5 +1,6 @@
-"""SmolLM2-360M's up-projection. PyTorch gets a float32 copy: its bfloat16 product would round the activations."""
+"""PyTorch gets a float32 copy: its bfloat16 product would round the activations."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,8 +13,11 @@ def in_float32(x, weight):
     return torch.nn.functional.linear(x, weight)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Linear(Case):
     """`requests` are the rows."""
+
+    matrix: tuple[int, int] = (2560, 960)  # SmolLM2-360M's up-projection
 
     op = "linear"
     tolerance = 1e-3
@@ -22,7 +26,7 @@ class Linear(Case):
 
     @property
     def sizes(self):
-        return (16, 16) if self.is_tiny else (2560, 960)
+        return (16, 16) if self.is_tiny else self.matrix
 
     def shape(self):
         return f"{self.sizes[0]:,} by {self.sizes[1]}, rows: {self.requests}"
@@ -37,5 +41,6 @@ class Linear(Case):
 
 CASES = [
     Linear(model=TINY, requests=1),
-    *(Linear(requests=rows, main=rows in (1, 8, 64)) for rows in (1, 2, 4, 6, 8, 12, 16, 32, 64, 512)),
+    *(Linear(requests=rows, main=rows in (1, 8, 64)) for rows in (1, 2, 4, 6, 7, 8, 9, 12, 16, 32, 64, 512)),
+    *(Linear(matrix=(2048, 8192), requests=rows) for rows in (1, 6, 7, 9, 16)),  # SmolLM2-1.7B's down-projection
 ]
