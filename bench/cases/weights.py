@@ -47,7 +47,7 @@ class QuantizeWeight(Case):
     op = "quantize_weight"
     devices = ("cpu",)
     allowance = 3.0
-    sizes = Linear.sizes
+    matrix, sizes = Linear.matrix, Linear.sizes
     rivals = (
         Rival(
             "to nearest, with no search",
