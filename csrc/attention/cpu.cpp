@@ -78,7 +78,7 @@ int64_t count_teams(const TreeAttention& args, int most_rows, int64_t ranges) {
   const int together = lesser(16, greater(1, slot_bytes / (args.key_dim * float_bytes(args.k_cache.type))));
   int64_t teams = ceil_div(args.kv_heads, together);
   const int threads = thread_count();
-  while (teams < args.kv_heads && ranges * teams < 4 * threads && ranges * teams % threads) ++teams;
+  while (teams < args.kv_heads && ranges * teams < 3 * threads && ranges * teams % threads) ++teams;
   return teams;
 }
 
@@ -116,7 +116,8 @@ void tree_attention(const TreeAttention& args) {
     BlockAttention attention(args, most_rows, int(most_heads));
     const Scratch own(most_heads * Partial::floats(pitch, most_rows));
     for (int64_t index; queue.take(index);) {
-      const int first = int(index % teams * heads / teams), end = int((index % teams + 1) * heads / teams);
+      const int64_t team = index % teams;  // the first is never the smaller: its thread starts sooner
+      const int first = int(ceil_div(team * heads, teams)), end = int(ceil_div((team + 1) * heads, teams));
       const int64_t split = tasks[index / teams].split;
       const Job& job = jobs[tasks[index / teams].job];
       const int64_t length = round_up(ceil_div(job.reach.count(), job.splits), kTileKeys);
