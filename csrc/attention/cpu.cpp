@@ -73,7 +73,7 @@ void finish(const TreeAttention& args, const Block& block, int head, Partial fir
 // Into how many tasks to cut the KV heads of one range. With few rows a task takes several: it then reads long runs of
 // a slot, and lists their keys once. That changes no bit, so it may follow the thread count.
 int64_t count_teams(const TreeAttention& args, int most_rows, int64_t ranges) {
-  if (most_rows > greater(kLanes, kDotRows)) return args.kv_heads;
+  if (most_rows > kDotRows) return args.kv_heads;
   const int slot_bytes = heads_adjoin(args.k_cache) ? 2048 : 1024;
   const int together = lesser(16, greater(1, slot_bytes / (args.key_dim * float_bytes(args.k_cache.type))));
   int64_t teams = ceil_div(args.kv_heads, together);
