@@ -14,8 +14,7 @@ from specops.runtime.loading import encode, load_model, load_tokenizer
 
 NEW_TOKENS = 96
 SHORT = 12  # tokens for transformers without lookup, whose rate is steady
-DRAFTER = "auto"
-PLAIN, TREES = "specops, plain", f'specops, "{DRAFTER}"'
+PLAIN = "specops, plain"
 PROMPTS = {
     "open question": "Why do leaves change colour in autumn?",
     "arithmetic": "A bakery sells 14 loaves an hour for 6 hours, at 3 dollars a loaf. Flour costs it 45 dollars a day. "
@@ -44,10 +43,20 @@ def show(title, contender, request, tokenizer):
     print(f"[{result.stats}]")
 
 
+def fastest_exact(model):
+    """Its title, and its decoder."""
+    try:
+        return 'specops, "self"', specops.Decoder(model, "self")
+    except ValueError as refusal:
+        print(f'"auto" stands in for "self": {refusal}')
+        return 'specops, "auto"', specops.Decoder(model, "auto")
+
+
 def demo(name):
     model, tokenizer, rivals = load_model(name), load_tokenizer(name), at_its_best(name, "cpu", SHORT)
     plain, (unseen, lookup) = specops.Decoder(model, None), rivals
-    contenders = rivals | {PLAIN: plain, TREES: specops.Decoder(model, DRAFTER)}
+    trees, decoder = fastest_exact(model)
+    contenders = rivals | {PLAIN: plain, trees: decoder}
     prompts, results = [encode(tokenizer, text) for text in PROMPTS.values()], {title: [] for title in contenders}
     print(f"{name}, greedy, on {torch.get_num_threads()} threads with {_library.active_isa()}")
     for (kind, text), prompt in zip(PROMPTS.items(), prompts, strict=True):
@@ -65,11 +74,11 @@ def demo(name):
     for title, own in stats.items():
         print(f"{title:{max(map(len, stats)) + 2}}{own}")
     best = max(stats[title].tokens_per_second for title in rivals)
-    kernels, both = (stats[title].tokens_per_second / best for title in (PLAIN, TREES))
+    kernels, both = (stats[title].tokens_per_second / best for title in (PLAIN, trees))
     print(f"Over transformers' fastest, kernels gain {kernels:.1f}x, and with speculation {both:.1f}x.")
     texts = {title: [tuple(result.tokens) for result in own] for title, own in results.items()}
     check_greedy_texts(
-        name, {pair for title in (PLAIN, TREES) for pair in zip(map(tuple, prompts), texts[title], strict=True)}
+        name, {pair for title in (PLAIN, trees) for pair in zip(map(tuple, prompts), texts[title], strict=True)}
     )
     if other := sum(ours != theirs for ours, theirs in zip(texts[PLAIN], texts[lookup], strict=True)):
         print(f"With its rounding, {lookup} gave another text for {other} of the {len(prompts)} prompts.")
