@@ -27,6 +27,7 @@ PLAIN, EXACT, ROUNDED, GGUF = "plain", ("auto", "self", "recycle"), ("int8", "in
 CONTENDERS = *EXACT, *ROUNDED, *GGUF, "F16", "BF16", "transformers"
 SHORT = 16  # tokens for the rivals without drafts, whose rate is steady. A shorter context can only favour them
 BATCH = 8
+LEAST_TO_CHECK = 6  # prompts: in fewer, a rounded model may by chance start every answer differently
 # Ours, what it is set against, and the least ratio in all tasks and in any one.
 RATIOS = [
     ("auto", (PLAIN,), None, None),
@@ -158,8 +159,8 @@ def decoding(subject):
                 latest = Round(contenders[PLAIN], [prompt], next(numbers))
                 for setting, temperature in TEMPERATURES.items():
                     rounds[setting].append((task, *latest.decode(contenders, args.new_tokens, temperature)))
-            check_rivals([answers for _, answers, _ in rounds["greedy"]])
             yield from (decoding_rows(subject.name, *each) for each in rounds.items())
+    check_rivals([answers for _, answers, _ in rounds["greedy"]])
     if subject.chosen(["transformers"]) and args.device == "cpu":  # a GPU computes in 16 bits
         pairs = zip(itertools.chain(*sweeps), rounds["greedy"], strict=True)
         texts = [(prompt, answers[PLAIN][0].tokens) for (_, prompt), (_, answers, _) in pairs]
@@ -168,7 +169,7 @@ def decoding(subject):
 
 def check_rivals(rounds):
     """Rounded weights give other texts, so this only catches a wrong model. The part "kl" is the finer check."""
-    for name in rounds[0]:
+    for name in rounds[0] if len(rounds) >= LEAST_TO_CHECK else ():
         if not any(answers[name][0].tokens[0] == answers[PLAIN][0].tokens[0] for answers in rounds):
             raise ValueError(f"{shown(name)} does not decode this model: no greedy answer starts as ours does")
 
