@@ -11,6 +11,7 @@
 #include "candidates/candidates.h"
 #include "common/threads.h"
 #include "conv/conv.h"
+#include "experts/experts.h"
 #include "kv_cache/kv_cache.h"
 #include "linear/linear.h"
 #include "lm_head/lm_head.h"
@@ -116,6 +117,20 @@ void linear_case(Dtype type, int rows) {
       {pointers.data(), weight.rows(), false, bias.scalars(), out.data<float>(), rows, kInputs, kOutputs});
   out.print("out", "result");
   finish("linear");
+}
+
+void experts_case(Dtype type, int tokens) {
+  constexpr int kExperts = 5, kChoices = 2, kInputs = 75, kOutputs = 37;
+  Array x = floats(Dtype::float32, {tokens, kInputs}).print("x"),
+        bias = floats(type, {kExperts, kOutputs}).print("bias");
+  Array weight = floats(type, {kExperts, kOutputs, kInputs}).print("weight");
+  Array chosen = ints({tokens, kChoices}, [](int i) { return i * i % kExperts; }).print("experts");
+  Array out = floats(Dtype::float32, {tokens, kChoices, kOutputs});
+  const ExpertWeights weights{weight.rows(), false, kExperts, kInputs, kOutputs};
+  expert_linear_cpu<Isa::neon>(
+      {x.data<float>(), {kInputs, 0}, chosen.indices(), weights, bias.scalars(), out.data<float>(), tokens, kChoices});
+  out.print("out", "result");
+  finish("expert_linear");
 }
 
 // A weight is rounded, and then meets some rows.
@@ -538,6 +553,7 @@ int main() {
   }
   for (const Dtype type : {Dtype::float32, Dtype::bfloat16, Dtype::float16}) {
     for (const int rows : {1, 2, 5, 8, 13, 17, 50}) linear_case(type, rows);
+    for (const int tokens : {1, 40}) experts_case(type, tokens);
     for (const bool is_tree : {true, false}) {
       const int nodes = is_tree && type == Dtype::float32 ? 260 : 50;
       for (const bool delta : {false, true}) {
