@@ -24,7 +24,7 @@ class Fingerprints:
         sampling = options.sampling.given()
         request = [sampling, options.seed, options.stop_token_ids, options.ignore_eos]
         encoding = [encoder.system, encoder.raw, bool(encoder.options), [*map(_contents_of, encoder.images)]]
-        self.options = _digest([request, encoding, weights])
+        self.options = _digest([request, encoding, weights] if weights else [request, encoding])
 
     def of(self, prompt: Prompt) -> str:
         images = [*map(_contents_of, prompt.images if self._encoder.processor else ())]
