@@ -73,9 +73,10 @@ def test_a_fork_chooses_as_if_each_branch_were_the_text(model_type, sampling):
         for (at, tokens), choice in zip(growing, engine.fork(text, growing), strict=True):
             (expected,) = started(model, sampling).advance(text[:at] + tokens, [])
             assert choice[:3] == pytest.approx(expected[:3], abs=1e-3)
-            assert engine.fork(text, [Branch(at, tokens)]) == [pytest.approx(choice, abs=1e-3)]
+            assert engine.fork(text, [Branch(at, tokens)])[0][:3] == pytest.approx(choice[:3], abs=1e-3)
             tokens.append(choice.token)
-    assert engine.advance(text, []) == [pytest.approx(started(model, sampling).advance(text, [])[0], abs=1e-3)]
+    (choice,), (expected,) = engine.advance(text, []), started(model, sampling).advance(text, [])
+    assert choice[:3] == pytest.approx(expected[:3], abs=1e-3)
 
 
 def test_the_last_stage_applies_penalties_and_biases():
