@@ -100,6 +100,11 @@ def test_half_an_emoji_in_a_json_list_is_read_as_in_json_lines(tmp_path, monkeyp
         assert [record.value["prompt"] for record in reader.records()] == texts
 
 
+def test_a_title_that_has_a_columns_name_is_not_the_header(read):
+    table = "Survey,,\nQuestion,Translate these,\nid,prompt,notes\n1,a b c,x\n2,question,y\n"
+    assert texts(read("a.csv", table)) == ["a b c", "question"]
+
+
 def test_only_newlines_end_a_record(read):
     assert texts(read("a.jsonl", '"a\u2028b\\n\x85c"')) == ["a\u2028b\n\x85c"]
 

@@ -269,8 +269,9 @@ def _find_header(lines: list[str], columns: Collection[str], has_suffix: bool) -
             are_names = all(_COLUMN_NAME.fullmatch(cell.rstrip()) for cell in cells)
             is_grid = len(cells) > 1 and {len(row) for row in [*rows][:2]} == {len(cells)}
             if (has_suffix and is_first) or (are_names and (has_suffix or is_first or is_grid)):
-                found.append((sum(bool(cell.strip()) for cell in cells) > 1, Header(above, delimiter)))
-    return max(found, key=lambda each: each[0])[1] if found else None  # one cell above a wider header is a title
+                width = max(place for place, cell in enumerate(cells) if cell.strip())
+                found.append((width, Header(above, delimiter)))
+    return max(found, key=lambda each: each[0])[1] if found else None  # what lies above a wider header is a title
 
 
 def _parsed(line: Record) -> Record:
