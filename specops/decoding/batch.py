@@ -44,7 +44,7 @@ class Batch:
     def admit(self, waiting: Queue) -> list[Request]:
         """The next requests, in their order, while each could reach its full length. A lone one always runs."""
         joining: list[Request] = []
-        if self.running and not self.drafter.can_join:
+        if len(self.running) >= self.most or (self.running and not self.drafter.can_join) or not waiting.peek():
             return joining
         used, indices = sum(map(self._bytes, self.running)), {request.index for request in self.running}
         while len(indices) < self.most and (request := waiting.peek()):

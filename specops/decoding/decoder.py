@@ -144,11 +144,13 @@ class Decoder:
             raise TypeError(f"conversation must be a specops.Conversation, got {type(wrong[0]).__name__}")
         firsts: dict[tuple[int, ...], list[Request]] = collections.defaultdict(list)  # by their tokens
         for request in requests:
-            prompt, alike = request.result.prompt, firsts[tuple(request.tokens)]
+            prompt = request.result.prompt
             if not request.result.sample:
+                alike = firsts[tuple(request.tokens)]
                 request.images = place_images(runner, prompt, request.tokens, images[prompt])
                 first = next((each for each in alike if _have_same_images(each, request)), request)
-                alike += [request] if first is request else []
+                if first is request:
+                    alike.append(request)
             request.images, request.conversation = first.images, conversations[prompt]
             request.group = None if self.share else first.group
         return requests

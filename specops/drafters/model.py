@@ -185,9 +185,12 @@ class ModelDrafter(Drafter):
                 hidden, reader = self._reader.rehearse(text, shape.depth, shape.slots), self._reader
             shape.grow(reader, self._head, hidden, shape.depth, None)
 
-    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+    def _check_running(self, requests: Sequence[Request]) -> None:
         if any(self._running.get(request.index) is not request for request in requests):
             raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
+
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        self._check_running(requests)
         if self._drawn and self.limits.budget < MAX_BUDGET:
             raise ValueError("Limits.budget keeps the likeliest tokens, which would bias drawn ones: pass drawn=False")
         controllers = [each for each in (*self._own, *self.controllers) if each.weigh or each.go_on]

@@ -124,8 +124,7 @@ class QuantizedSelf(TargetDrafter):
         super().observe_end(request)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        if any(self._running.get(request.index) is not request for request in requests):
-            raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
+        self._check_running(requests)
         began, roots = time.perf_counter(), len(requests)
         trees = [*map(self._follow, requests, self.limits.depths(roots))]
         most = min(self._sizer.most_rows(roots) - roots, self.limits.budget)

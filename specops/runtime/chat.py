@@ -73,8 +73,8 @@ class ChatTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         check_unicode(text)
-        if self.is_ordinary(text):
-            return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        if (plain := self._ordinary_tokens(text)) is not None:
+            return self.tokenizer.encode(text, verbose=False) if add_special_tokens else plain
         backend, originals = self._with_aliases
         aliased = self._unescape(self.pattern.sub(lambda found: self._alias(found[0]), text))
         encoding, tokens = backend.encode(aliased, add_special_tokens=add_special_tokens), []
@@ -89,12 +89,15 @@ class ChatTokenizer:
         return tokens
 
     def is_ordinary(self, text: str) -> bool:
-        """Whether the tokenizer's own ids will do. It may also find control tokens in text that it has normalised."""
+        return self._ordinary_tokens(text) is not None
+
+    def _ordinary_tokens(self, text: str) -> list[int] | None:
+        """The tokenizer's own ids, if they will do. It may also find control tokens in text that it has normalised."""
         if self.secret in text:
-            return False
+            return None
         tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         found = sum(token in self.control_ids and token != self.tokenizer.unk_token_id for token in tokens)
-        return found <= len(self.pattern.findall(text))
+        return tokens if found <= len(self.pattern.findall(text)) else None
 
     def _unescape(self, text: str) -> str:
         return re.sub(f"{self.secret}((?:[0-9a-f]{{2}})+)x", lambda found: bytes.fromhex(found[1]).decode(), text)

@@ -269,7 +269,7 @@ class Session:
             more["ahead"] = self.tensor(ahead)
             causal, _ = tree_mask(plan.parents, plan.cu_nodes, max(end - start for _, start, end in spans))
             more["mask"] = causal[torch.arange(len(ahead), device=self.device) + more["ahead"]]
-        return dataclasses.replace(plan, **more) if more else plan
+        return dataclasses.replace(plan, **more)
 
 
 def shared_length(one: list[int], other: list[int]) -> int:
