@@ -156,6 +156,9 @@ def test_a_json_schema_holds_for_its_request_alone():
         [[5]], 9, json_schema={"type": "object", "required": ["zip"]}
     )
     assert unlisted.text.startswith('{"zip": ')
+    either = {"oneOf": [{"type": "boolean"}, {"type": "null"}]}
+    (result,) = specops.Decoder(model, tokenizer=tokenizer).generate([[5]], 9, json_schema=either)
+    assert result.text in ("true", "false", "null")
 
 
 @pytest.mark.parametrize(
@@ -169,6 +172,7 @@ def test_a_json_schema_holds_for_its_request_alone():
         ({"$defs": {"a": {"type": "number", "multipleOf": 3}}, "$ref": "#/$defs/a"}, "'multipleOf'"),
         ({"anyOf": [{"type": "integer"}], "minimum": 3}, "'minimum'"),
         ({"type": "string", "pattern": "a+", "maxLength": 2}, "'maxLength'"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "'oneOf'"),
         ({"type": "object", "properties": 3}, "cannot be compiled"),
     ],
 )

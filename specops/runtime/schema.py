@@ -76,9 +76,19 @@ def _enforceable(schema: Any) -> Any:
     return own
 
 
+def _are_disjoint(schema: dict[str, Any]) -> bool:
+    """Whether no value can fit two branches of a `oneOf`, which XGrammar takes for an `anyOf`."""
+    branches = schema["oneOf"]
+    if "discriminator" in schema or len(branches) == 1 or all("const" in each for each in branches):
+        return True
+    types = ["number" if each.get("type") == "integer" else each.get("type") for each in branches]
+    return all(isinstance(each, str) for each in types) and len({*types}) == len(types)
+
+
 def _enforced(schema: dict[str, Any]) -> set[str]:
     if alone := next((name for name in ALONE if name in schema), None):
-        return set() if alone == "allOf" and len(schema[alone]) > 1 else {alone, "type"}
+        is_loose = len(schema[alone]) > 1 if alone == "allOf" else alone == "oneOf" and not _are_disjoint(schema)
+        return set() if is_loose else {alone, "type"}
     implied = "object" if "properties" in schema else "array" if schema.keys() & {"items", "prefixItems"} else []
     types = kinds if isinstance(kinds := schema.get("type", implied), list) else [kinds]
     if not {*types} <= BY_TYPE.keys():
