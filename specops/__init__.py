@@ -31,7 +31,7 @@ from specops.vocab import load_vocab
 if TYPE_CHECKING:
     from specops.adapters.transformers import generate
     from specops.decoding import Decoder, Generation, Stats, measure_drafter, plan_tree
-    from specops.drafters import Drafter, ModelDrafter
+    from specops.drafters import Drafter, ModelDrafter, load_drafter
     from specops.runtime import (
         Conversation,
         Draft,
@@ -75,6 +75,7 @@ __all__ = [
     "kv_quantize",
     "linear",
     "lm_head_topk",
+    "load_drafter",
     "load_vocab",
     "measure_drafter",
     "merge_attention",

@@ -5,6 +5,7 @@ from specops.drafters.corpus import Corpus
 from specops.drafters.corpus_file import load_corpus, save_corpus
 from specops.drafters.exits import dynamic_exit, early_exit
 from specops.drafters.model import ModelDrafter
+from specops.drafters.published.loader import load_drafter
 from specops.drafters.retrieving import retrieval
 from specops.drafters.rounded import quantized_self
 from specops.drafters.skipping import searched_layers, skip_layers
@@ -19,6 +20,7 @@ __all__ = [
     "dynamic_exit",
     "early_exit",
     "load_corpus",
+    "load_drafter",
     "quantized_self",
     "recent_keys",
     "retrieval",

@@ -1,0 +1,1 @@
+"""Drafters that read their target's hidden states, from the checkpoints that people publish."""

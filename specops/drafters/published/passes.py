@@ -1,0 +1,64 @@
+"""A drafter's paged cache, and its passes over that. Where the target's are CUDA graphs, so are these."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specops.runtime import graphs
+from specops.runtime.cache import Cache
+from specops.runtime.capture import Capturer
+from specops.runtime.plan import Plan
+
+
+class Passes:
+    """`replays` counts the passes that were graphs. The cache and the graphs are kept from batch to batch."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.cache, self.use_graphs, self.replays = Cache(device), False, 0
+        self._graphs: dict[Any, Any] = {}
+        self._page_count = self._requests = 0
+
+    def start(self, lengths: Sequence[int], use_graphs: bool) -> None:
+        self.cache.reset(lengths)
+        self.use_graphs, self._requests = use_graphs, 0
+
+    def run(self, function: Callable[..., Any], plan: Plan, *rows: Tensor) -> Any:
+        """`function(plan, *rows)`: a tensor with a row for each of the plan's tokens, a tuple of those, or None.
+
+        It must be the same function (or method) each time, read only the plan's tensors, and bear rows of padding.
+        """
+        count = len(plan.tokens)
+        if not self.use_graphs or count > graphs.ROWS[-1]:
+            return function(plan, *rows)
+        if self._page_count != self.cache.page_count:  # its tensors have moved
+            self._graphs, self._page_count = {}, self.cache.page_count
+            self._capturer = Capturer(self.cache.device)
+        key = function, size = function, self._size_of(plan)
+        if key in self._graphs:
+            inputs, padded, graph, results = self._graphs[key]
+        else:
+            inputs, graph = graphs.Inputs(size, self.cache.device), None
+            padded = [each.new_zeros(size.rows, *each.shape[1:]) for each in rows]
+        inputs.load(plan)
+        for place, given in zip(padded, rows, strict=True):
+            place[:count] = given
+        if graph is None:
+            graph, results = self._capturer.capture(lambda: function(inputs.plan(self.cache, False), *padded))
+            self._graphs[key] = inputs, padded, graph, results
+        graph.replay()
+        self.replays += 1
+        if isinstance(results, Tensor):  # copied, as the next replay overwrites it
+            return results[:count].clone()
+        return results and tuple(each[:count].clone() for each in results)
+
+    def _size_of(self, plan: Plan) -> graphs.Size:
+        most = max(end - start for start, end in itertools.pairwise(plan.bounds))
+        words = -(-most // 32) if plan.mask is None else plan.mask.shape[1]
+        self._requests = max(self._requests, len(plan.sequences))  # those that end stay as padding
+        least = words, self._requests, max(plan.block_table.shape[1], graphs.LEAST_PAGES)
+        rows = graphs.ROWS[bisect.bisect_left(graphs.ROWS, len(plan.tokens))]
+        return graphs.Size(rows, *(1 << (each - 1).bit_length() for each in least))
