@@ -159,10 +159,7 @@ class ModelDrafter(Drafter):
                 self._allowed[index] = (listed | own).to(self._device)
         rows = None if scored.all() else scored.nonzero()[:, 0].to(self._device)
         shared = None if self._shared is None else self._shared.to(self._device)
-        self._head = self._make_head(self._runner.head, rows, shared, self._allowed if is_mixed else {})
-
-    def _make_head(self, *arguments: Any) -> Head:
-        return Head(*arguments)
+        self._head = Head(self._runner.head, rows, shared, self._allowed if is_mixed else {})
 
     def _warm_up(self, requests: Sequence[Request]) -> None:
         """Reads the prompts, and rehearses a draft to compile what it will need as the batch shrinks."""

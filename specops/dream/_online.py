@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops.drafters.features import Rows
 from specops.dream._fitting import Example, Fitter
+from specops.dream._reader import Rows
 
 CONTEXT = 128  # rows that a step reads before the first that it learns from
 

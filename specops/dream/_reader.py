@@ -1,31 +1,80 @@
-"""The network at work in a paged cache."""
+"""The network at work in a paged cache: it catches up with the target's features, then reads a tree level by level."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from specops.drafters.features import FeatureReader
+from specops._library import MAX_POSITIONS
+from specops.drafters.levels import LevelReader
 from specops.dream._network import Network
 from specops.runtime.architecture import AttentionLayer
 from specops.runtime.cache import Cache
 from specops.runtime.plan import Plan
 
 
-class DreamReader(FeatureReader):
+class Rows(NamedTuple):
+    """The end of a text, as the network reads it."""
+
+    first: int  # the position of the first, among the rows that the drafter keeps
+    inputs: Tensor
+    before: Tensor
+
+    def last(self) -> "Rows":
+        return Rows(self.first + len(self.inputs) - 1, self.inputs[-1:], self.before[-1:])
+
+    def then(self, later: "Rows") -> "Rows":
+        return Rows(self.first, torch.cat([self.inputs, later.inputs]), torch.cat([self.before, later.before]))
+
+
+class FeatureReader(LevelReader):
     def __init__(self, network: Network, embed: Any) -> None:
-        super().__init__(Cache(network.mean.device))
-        self.network, self.embed = network, embed
+        self.network, self.embed, self.cache = network, embed, Cache(network.mean.device)
+        self.unread: dict[int, Rows] = {}
 
     def expect(self, lengths: list[int]) -> None:
         if not self.cache.page_count:
             self.cache.reserve(lengths)
 
-    def inputs_of(self, tokens: Tensor) -> Tensor:
-        return self.embed(tokens).float()
+    def add(self, owner: int, rows: Rows) -> None:
+        """Accepted draft tokens are among them: the cache holds the network's features there, not the target's."""
+        self.unread[owner] = self.unread[owner].then(rows) if owner in self.unread else rows
 
-    def run(self, plan: Plan, inputs: Tensor, before: Tensor, replay: bool) -> tuple[Tensor, Tensor]:
+    def release(self, owner: int) -> None:
+        self.unread.pop(owner, None)
+        self.cache.release(owner)
+
+    def roots(self, texts: Mapping[int, list[int]], depth: int, slots: int, replay: bool = True) -> Tensor:
+        unread = {owner: self.unread.pop(owner) for owner in texts}
+        firsts, inputs, before = zip(*unread.values(), strict=True)
+        chains = {
+            owner: ([0] * len(rows), [*range(-1, len(rows) - 1)]) for owner, rows in zip(texts, inputs, strict=True)
+        }
+        plan = Plan.of(self.cache, chains, firsts, MAX_POSITIONS)
+        features = self._run(plan, torch.cat(inputs), torch.cat(before))[plan.cu_nodes[1:] - 1]
+        self.plant(self.cache, {owner: rows.first + len(rows.inputs) - 1 for owner, rows in unread.items()}, slots)
+        self.predicted = features[:, None]
+        return features
+
+    def rehearse(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
+        unread = {owner: self.unread[owner] for owner in texts}
+        features = self.roots(texts, depth, slots)
+        self.unread |= {owner: rows.last() for owner, rows in unread.items()}
+        return features
+
+    def read(self, plan: Plan) -> Tensor:
+        requests, stored, size = self.predicted.shape
+        assert plan.mask is not None
+        slots = torch.arange(stored, device=plan.mask.device)
+        parents = ((plan.mask[:, slots // 32] >> slots % 32 & 1) * slots).amax(1)  # the last that each sees of those
+        before = self.predicted.gather(1, parents.view(requests, -1, 1).expand(-1, -1, size)).flatten(0, 1)
+        features = self._run(plan, self.embed(plan.tokens).float(), before)
+        self.predicted = torch.cat([self.predicted, features.view(requests, -1, size)], 1)
+        return features
+
+    def _run(self, plan: Plan, inputs: Tensor, before: Tensor) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor, block: int) -> Tensor:
             return plan.attend(AttentionLayer("", block, block, self.network.config.window, 0, 0), q, k, v)
 
-        features = self.network(inputs, before, plan.positions, attend)[0]
-        return features, features
+        return self.network(inputs, before, plan.positions, attend)[0]

@@ -56,7 +56,6 @@ class Architecture:
     warmed: set[Any] = field(default_factory=set, compare=False)  # the padded sizes whose kernels are compiled
     experts: tuple[ExpertLayer, ...] = ()
     dense_bytes: int = 0  # of the weights that every pass reads
-    feature_size: int = 0  # of its plans' `features`, if it is a drafter's network and no language model
 
     def weights_read(self, rows: int) -> float:
         """The bytes of weights that a pass over a tree is expected to read, relative to those for one row."""

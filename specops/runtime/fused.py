@@ -17,7 +17,7 @@ from specops.runtime.quantized_layers import QuantizedLinear, is_torchao
 from specops.runtime.redirect import original
 
 FAMILIES = {f"transformers.models.{kind}.modeling_{kind}": kind for kind in (*FUSED_TYPES, *FUSED_EXPERT_TYPES)}
-SHIPPERS = ("torch", "transformers", "kernels", "specops")
+SHIPPERS = ("torch", "transformers", "kernels")
 
 
 def class_forward(kind: type) -> Any:
@@ -30,7 +30,7 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def has_shipped_forward(module: nn.Module) -> bool:
-    return is_shipped(class_forward(type(module)))
+    return type(module) is QuantizedLinear or is_shipped(class_forward(type(module)))
 
 
 def is_plain_linear(module: Any, may_have_bias: bool = False) -> bool:

@@ -66,18 +66,17 @@ class Graphs:
     def cache_bytes(self) -> int:
         return sum(each.nbytes for each in (*self._cache.tensors(), *self._cache.states.values())) if self._cache else 0
 
-    def start(self, runner: Runner, lengths: Sequence[int], borrowed: Cache | None = None) -> Cache:
-        """An empty cache for a batch whose texts will likely get these lengths; or another model's, as it is."""
+    def start(self, runner: Runner, lengths: Sequence[int]) -> Cache:
+        """An empty cache for a batch whose texts will likely get these lengths."""
         if not self.enabled:
             self._reason = "graphs=False"
         else:
             self._reason = why_eager(runner) if runner.device.type in DEVICES else "the model is not on a GPU"
         snapshot = None if self._reason else Snapshot(runner)
-        if not (snapshot and self._snapshot and snapshot.is_like(self._snapshot) and borrowed in (None, self._cache)):
+        if not (snapshot and self._snapshot and snapshot.is_like(self._snapshot)):
             self.clear()
-        cache = borrowed or self._cache or Cache(runner.device)
-        if not borrowed:
-            cache.reset(lengths)
+        cache = self._cache or Cache(runner.device)
+        cache.reset(lengths)
         self._snapshot, self._cache = snapshot, cache if snapshot else None
         self._requests = self._pages = 0
         return cache
@@ -96,7 +95,7 @@ class Graphs:
             least = fewest // self._requests + 1  # nodes in the largest tree
             for size in {self._size(rows, words) for words in range(-(-least // 32), -(-rows // 32) + 1)}:
                 if size not in runner.architecture.warmed:
-                    plan = Inputs(size, runner).plan(cache, runner.architecture.is_recurrent)
+                    plan = Inputs(size, runner.device).plan(cache, runner.architecture.is_recurrent)
                     Pass(runner, plan).run(rows=plan.tokens[:1])
                     runner.architecture.warmed.add(size)
 
@@ -151,14 +150,13 @@ class Graphs:
 class Inputs:
     """The tensors that a graph reads. At first all rows and all requests are padding."""
 
-    def __init__(self, size: Size, runner: Runner) -> None:
+    def __init__(self, size: Size, device: torch.device) -> None:
         self.size = rows, words, requests, pages = size
-        self.zeros = torch.zeros(rows, dtype=torch.int64, device=runner.device)
+        self.zeros = torch.zeros(rows, dtype=torch.int64, device=device)
         self.absent = self.zeros.new_full([requests], -1)
         self.columns = torch.cat([self.zeros, self.zeros, self.zeros.new_zeros(requests + 1), *[self.absent] * 3])
         self.mask = self.zeros.new_zeros(rows, words, dtype=torch.int32)
         self.table = self.mask.new_zeros(requests, pages)
-        self.features = self.zeros.new_zeros(rows, runner.architecture.feature_size, dtype=runner.dtype)
 
     def load(self, plan: Plan) -> None:
         rows, requests = len(plan.tokens), len(plan.sequences)
@@ -171,8 +169,6 @@ class Inputs:
         if mask.shape[1] < self.size.words:
             self.mask.zero_()
         self.mask[:rows, : mask.shape[1]] = mask
-        if plan.features is not None:
-            self.features[:rows] = plan.features
 
     def plan(self, cache: Cache, is_recurrent: bool) -> Plan:
         rows, _, requests, _ = self.size
@@ -181,9 +177,8 @@ class Inputs:
         scans = Scans(slots, prefix_lens == 0) if is_recurrent else None
         # A pass reads neither the sequences' names, nor their bounds, nor the parents.
         return Plan(
-            cache, (), [], tokens, positions, tokens, cu_nodes, self.mask, self.table, prefix_lens, append_at, scans,
-            features=self.features,
-        )  # fmt: skip
+            cache, (), [], tokens, positions, tokens, cu_nodes, self.mask, self.table, prefix_lens, append_at, scans
+        )
 
 
 class Graph:
@@ -192,7 +187,7 @@ class Graph:
     def __init__(
         self, capturer: Capturer, size: Size, runner: Runner, plan: Plan, hidden: list[int], head: bool
     ) -> None:
-        self.inputs = inputs = Inputs(size, runner)
+        self.inputs = inputs = Inputs(size, runner.device)
         inputs.load(plan)
 
         def run() -> tuple[Scored, list[Attention]]:

@@ -60,7 +60,6 @@ class Plan:
     ahead: Tensor | None = None  # how many later tokens each row sees, inside an image
     view: Callable[[int, int], View] | None = None  # a drafter's smaller one, for a layer and its own window
     watcher: Watcher | None = None
-    features: Tensor | None = None  # for a drafter's network: what each row reads beside its token
 
     @staticmethod
     def of(

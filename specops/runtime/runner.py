@@ -45,8 +45,7 @@ class Runner:
         AttentionInterface.register(NAME, lambda *args, **options: running.get().attention(*args, **options))
         AttentionMaskInterface.register(NAME, lambda **options: running.get().mask(**options))
         ExpertsInterface.register(NAME, experts)
-        self.model, self.architecture = model, architecture
-        self.inner = model if architecture.feature_size else unwrapped(model)
+        self.model, self.inner, self.architecture = model, unwrapped(model), architecture
         self.device: torch.device = self.inner.device
         self.positions, self.reread_past = position_limit(self.inner.config), reread_past(self.inner.config)
         self.modules: dict[str, Any] = dict(model.named_modules())
@@ -141,11 +140,6 @@ class Runner:
             return []
         return [module for module in decoder.modules() if module is decoder or isinstance(module, kind)]
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """That it computes in."""
-        return torch.float32 if self.device.type == "cpu" else self._weight.dtype
-
     @functools.cached_property
     def cache_keyword(self) -> str:
         """Earlier releases of transformers call it otherwise."""
@@ -195,10 +189,6 @@ class Pass:
 
     @torch.no_grad()
     def run(self, rows: Tensor | None = None, hidden: Sequence[int] = (), head: bool = True) -> Scored:
-        if self.runner.architecture.feature_size:
-            with redirected(self), in_float32(self.runner.device):
-                outputs, features = self.runner.model(self)
-            return Scored(outputs, features, self.plan)
         logits, states = (self._run_bare if self.runner.bare else self._run_model)(rows, bool(hidden), head)
         picked = [states[layer].flatten(0, -3)[0] for layer in hidden]  # of Gemma 3n's several streams, the first
         return Scored(logits, torch.stack(picked, 1) if picked else None, self.plan)
