@@ -10,6 +10,7 @@ import specops
 from bench import peers
 from bench.cases import (
     attention,
+    block_tree,
     candidates,
     experts,
     kv_cache,
@@ -26,8 +27,8 @@ from bench.cases import (
 )
 
 FAMILIES = (
-    tree, candidates, kv_cache, attention, mass, quantized, verify, sampling, relaxed, lm_head, linear, weights,
-    experts, recurrent,
+    tree, candidates, block_tree, kv_cache, attention, mass, quantized, verify, sampling, relaxed, lm_head, linear,
+    weights, experts, recurrent,
 )  # fmt: skip
 CASES = [case for family in FAMILIES for case in family.CASES]
 MOST_RELATIVE_ERROR = 0.03

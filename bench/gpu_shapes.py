@@ -168,6 +168,12 @@ def _tree_merge():
     return Call("tree_merge", _candidates(8, 256) | other)
 
 
+def _block_tree():
+    block = dict(roots=_ints([0] * 8), tokens=_ints([[range(16)] * 15] * 8), logprobs=torch.zeros(8, 15, 16))
+    table = torch.empty(128_256, 256, dtype=BF16)
+    return Call("block_tree", dict(**block, max_nodes=64, predecessors=table, successors=table))
+
+
 LAYERS = {"mamba1": "Mamba-1", "mamba2": "Mamba-2", "gdn": "Gated DeltaNet", "kda": "KDA", "conv": "convolution"}
 
 TRITON_CALLS = {
@@ -216,5 +222,6 @@ CUDA_CALLS = {
     "10 rows, 10 children": [lambda: Call("draw_children", dict(logits=_logits(10), k=10))],
     "8 levels of 10 x 10": [_tree_grow],
     "8 pairs, of 256 and 64": [_tree_merge],
+    "8 trees of 64, from 15 x 16 at rank 256": [_block_tree],
     **{name: [partial(_commit, kind)] for kind, name in LAYERS.items()},
 }

@@ -122,6 +122,14 @@ def _loss_summaries(given, _):
     return 0, both + {"tv": both, "top_k": size(given["target"])}.get(given["kind"], 0)
 
 
+def _block_tree(given, _):
+    """Only the candidates' vectors are read. The sorted rows, of 8 bytes an entry, are written and read again."""
+    requests, length, k = given["tokens"].shape
+    rows = 1 + (length - 1) * k
+    read = requests * (rows + length * k) * size(given["successors"][0])
+    return size(given["predecessors"], given["successors"]) - read, 2 * 8 * requests * rows * k
+
+
 def _moved_slots(given, _):
     slots = sum(node != place for place, node in enumerate(PATH)) * len(given["lengths"])
     return size(given["caches"]) - 2 * slots * size([cache[0, 0] for cache in given["caches"]]), 0
@@ -144,6 +152,7 @@ MODELS = {
     "token_logprobs": _rows(passes=3),
     "token_stats": lambda given, _: (size(given["logits"]) // 2, 0),  # half of a binary tree is leaves
     "verify_relaxed": _last_rows,
+    "block_tree": _block_tree,
     "kv_compact": _moved_slots,
     "gather_path": lambda given, _: (size(given["values"][given["path"].numel() :]), 0),
     **dict.fromkeys(

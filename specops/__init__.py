@@ -9,7 +9,7 @@ from specops.blocks import block_tree_mask
 from specops.gaussian import verify_gaussian
 from specops.grammar import grammar_mask
 from specops.ops.attention import merge_attention, tree_attention
-from specops.ops.candidates import tree_grow, tree_merge, tree_select
+from specops.ops.candidates import block_tree, tree_grow, tree_merge, tree_select
 from specops.ops.conv import conv_commit, conv_tree_scan
 from specops.ops.delta import delta_commit, delta_commit_scan, delta_tree_scan
 from specops.ops.experts import expert_linear
@@ -58,6 +58,7 @@ __all__ = [
     "Session",
     "Stats",
     "attention_mass",
+    "block_tree",
     "block_tree_mask",
     "conv_commit",
     "conv_tree_scan",

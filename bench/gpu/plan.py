@@ -18,7 +18,7 @@ from bench.results import MACHINE, OURS
 
 SHARDED_DEEPSEEK = dataclasses.replace(DEEPSEEK, name="DeepSeek-V3, 16 heads", heads=16)  # on each of 8 GPUs
 TINY_MLA = dataclasses.replace(TINY, name="tiny MLA", key_dim=32)
-TINY_SIZES = dict(requests=2, nodes=4, prefix=128, short=8, subset=32, layers=1, width=2, depth=2)
+TINY_SIZES = dict(requests=2, nodes=4, prefix=128, short=8, subset=32, layers=1, width=2, depth=2, rank=8)
 
 
 def main_cases(*ops):
@@ -45,7 +45,7 @@ FAMILIES = {
         TreeAttention(model=DEEPSEEK, requests=1, nodes=4),
     ],
     "trees": main_cases(
-        "tree_mask", "tree_select", "tree_grow", "tree_merge", "kv_append", "kv_compact", "gather_path"
+        "tree_mask", "tree_select", "tree_grow", "tree_merge", "block_tree", "kv_append", "kv_compact", "gather_path"
     ),
     "commits": main_cases("ssm_commit", "delta_commit", "conv_commit", "ssm_commit_scan", "delta_commit_scan"),
     "sampling": main_cases("draw_children", "token_logprobs", "token_stats", "verify_relaxed"),

@@ -23,6 +23,11 @@ class Block {
     __syncthreads();
   }
 
+  template <class Body>
+  __device__ __forceinline__ void each(int rows, int columns, Body body) {
+    each(rows * columns, [&](int i) { body(i / columns, i % columns); });
+  }
+
   // A thread a node. All nodes before the present ones are done, so a round settles a level of these.
   template <class ParentOf, class Body>
   __device__ __forceinline__ void top_down(int count, ParentOf parent_of, Body body) {

@@ -9,6 +9,7 @@ namespace specops {
 struct Device;
 
 constexpr int kMaxCandidates = 1 << 16;
+constexpr int kMaxBlockSide = 64, kMaxRank = 4096;  // block_tree's L and K, and its R
 
 struct Candidates {
   Scalars scores;
@@ -71,15 +72,59 @@ struct TreeMerge {
   SPECOPS_INLINE int64_t scratch_words() const { return 4 * int64_t(slots) + 2 * merged.count; }
 };
 
+// An entry of one of block_tree's sorted rows.
+struct alignas(8) Choice {
+  float score;
+  int32_t column;
+};
+
+struct GrownNode {
+  int32_t token, parent;
+  int32_t drawn_depth;  // of the candidates that its children were drawn from, or -1
+};
+
+struct BlockTree {
+  int64_t requests, budget;
+  Indices roots, tokens, seeds, positions;
+  FloatRows logprobs;  // with a stride for each of the three dimensions
+  FloatRows predecessors, successors, gates;
+  Scalars temperature;
+  int depths, k, rank, vocabulary, max_nodes, max_children;  // `rank` is 0 without a neighbour score
+  bool draws, packed;
+  NewCandidates out;  // as one request
+  int32_t* cu_nodes;
+  int64_t* draft_tokens;
+  float* draft_probs;
+  // Between the op's two phases: `max_nodes` entries a request, and `k` weights for each.
+  struct {
+    uint32_t* keys;
+    GrownNode* nodes;
+    float* weights;
+  } grown;
+
+  SPECOPS_INLINE bool samples(int64_t request) const { return temperature.get(request, 0) > 0; }
+  SPECOPS_INLINE float logprob(int64_t request, int depth, int column) const {
+    return load_float(logprobs(request, depth, column), logprobs.type, 0);
+  }
+  // The root has one row. Every other depth has one for each candidate above it, unless they would all be the same.
+  SPECOPS_INLINE int row_index(int depth, int column) const {
+    return rank && depth ? 1 + (depth - 1) * k + column : depth;
+  }
+  SPECOPS_INLINE int row_count() const { return row_index(depths, 0); }
+  SPECOPS_INLINE int64_t scratch_words() const { return 7 * max_nodes + 2 * kMaxBlockSide; }
+};
+
 template <Isa>
 struct CandidatesCpu {
   static void run(const TreeSelect& args);
   static void run(const TreeGrow& args);
   static void run(const TreeMerge& args);
+  static void run(const BlockTree& args);
 };
 
 void candidates_cuda(const TreeSelect& args, const Device& device, void* stream);
 void candidates_cuda(const TreeGrow& args, const Device& device, void* stream);
 void candidates_cuda(const TreeMerge& args, const Device& device, void* stream);
+void candidates_cuda(const BlockTree& args, const Device& device, void* stream);
 
 }  // namespace specops

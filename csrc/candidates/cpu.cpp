@@ -1,5 +1,5 @@
-#include "candidates/rules.h"
-#include "common/simd.h"
+#include "candidates/block_tree.h"
+#include "common/convert.h"
 #include "common/threads.h"
 
 namespace specops::SPECOPS_ISA {
@@ -9,6 +9,11 @@ struct Thread {
   template <class Body>
   static void each(int count, Body body) {
     for (int i = 0; i < count; ++i) body(i);
+  }
+
+  template <class Body>
+  static void each(int rows, int columns, Body body) {
+    for (int row = 0; row < rows; ++row) each(columns, [&](int column) { body(row, column); });
   }
 
   template <class ParentOf, class Body>
@@ -45,6 +50,16 @@ struct Thread {
     return key;
   }
 
+  static int best(const uint32_t* keys, int count) {
+    uint32_t top = 0;
+    for (int i = 0; i < count; ++i) top = greater(top, keys[i]);
+    if (!top) return -1;
+    int i = 0;
+    while (i + kLanes <= count && !lane_bits(load<Words>(keys + i) == top)) i += kLanes;
+    while (keys[i] != top) ++i;
+    return i;
+  }
+
   static uint64_t claim(uint64_t* slot, uint64_t key) { return *slot ? *slot : *slot = key; }
   static void raise(uint32_t* word, uint32_t value) { *word = greater(*word, value); }
 };
@@ -60,8 +75,8 @@ void serve_all(const Args& args, int nodes) {
   });
 }
 
-void tree_select(const TreeSelect& args) {
-  serve_all(args, args.from.count);
+template <class Args>
+void pack_all(const Args& args) {
   const int64_t parts = args.requests * args.max_nodes > kNodesWorthThreads ? thread_count() : 1;
   for_each_task(parts, true, [&](int64_t part) {
     Thread thread;
@@ -71,12 +86,99 @@ void tree_select(const TreeSelect& args) {
   });
 }
 
+// block_tree's rows, each made when it is first asked for: a tree reaches few of them.
+class LazyRows {
+ public:
+  explicit LazyRows(const BlockTree& args)
+      : args_(args),
+        levels_(level_memory_.reserve(args.depths)),
+        // A node may ask for one row as it is added, and for another once it is drawn.
+        choices_(choice_memory_.reserve(lesser(args.row_count(), 2 * args.max_nodes) * args.k)),
+        query_(args.rank + kLanes),
+        gates_(args.rank + kLanes) {}
+
+  void start(int64_t request) { request_ = request, opened_ = made_ = 0, rows_.assign(args_.row_count(), nullptr); }
+
+  const Choice* row(int depth, int column) {
+    const Choice*& row = rows_[args_.row_index(depth, column)];
+    return row ? row : row = make_row(depth, column);
+  }
+
+ private:
+  __attribute__((noinline)) const Choice* make_row(int depth, int column) {
+    Thread thread;
+    for (; opened_ <= depth; ++opened_) {
+      for (int i = 0; args_.rank && i < args_.k; ++i) {
+        const int token = greater(candidate_token(args_, request_, opened_, i), 0);
+        prefetch(args_.successors(token), 0, args_.rank * float_bytes(args_.successors.type));
+      }
+      open_level(args_, thread, request_, opened_, levels_[opened_]);
+    }
+    float logits[kMaxBlockSide] = {};
+    if (args_.rank) score_neighbours(depth, previous_token(args_, request_, depth, column), logits);
+    LogSum sum;
+    Choice* row = choices_ + made_++ * args_.k;
+    sort_rows(thread, levels_[depth], args_.k, 1, logits, &sum, row);
+    return row;
+  }
+
+  void score_neighbours(int depth, int previous, float* scores) {
+    const int rank = args_.rank, whole = rank / kLanes * kLanes;
+    read_row(args_.predecessors(previous), args_.predecessors.type, rank, query_);
+    if (args_.gates.data) {
+      read_row(args_.gates(request_, depth), args_.gates.type, rank, gates_);
+      for (int i = 0; i < rank; i += kLanes) store(query_ + i, load(query_ + i) * load(gates_ + i));
+    }
+    with_dtype(args_.successors.type, [&](auto tag) {
+      for (int first = 0; first < args_.k; first += 4) {
+        const char* vectors[4];
+        Floats sums[4] = {};
+        for (int j = 0; j < 4; ++j) {
+          vectors[j] = args_.successors(greater(levels_[depth].tokens[lesser(first + j, args_.k - 1)], 0));
+        }
+        for (int i = 0; i < whole; i += kLanes) {
+          SPECOPS_UNROLL for (int j = 0; j < 4; ++j) sums[j] += load(query_ + i) * load_floats<tag()>(vectors[j], i);
+        }
+        store(scores + first, lane_sums(sums));
+        for (int i = whole; i < rank; ++i) {
+          for (int j = 0; j < 4; ++j) scores[first + j] += query_[i] * load_float(vectors[j], tag(), i);
+        }
+      }
+    });
+  }
+
+  const BlockTree& args_;
+  Buffer<Level> level_memory_;
+  Buffer<Choice> choice_memory_;
+  Level* levels_;
+  Choice* choices_;
+  Scratch query_, gates_;
+  std::vector<const Choice*> rows_;
+  int64_t request_ = 0;
+  int opened_ = 0, made_ = 0;
+};
+
+void grow_all(const BlockTree& args) {
+  constexpr int64_t kChoicesWorthThreads = 1024;
+  const int64_t choices = args.requests * lesser(args.row_count(), args.max_nodes) * args.k;
+  share_tasks(args.requests, choices > kChoicesWorthThreads, [&](TaskQueue& queue) {
+    Thread thread;
+    LazyRows table(args);
+    Buffer<uint32_t> scratch;
+    for (int64_t request; queue.take(request);) {
+      table.start(request);
+      grow(args, thread, table, request, scratch.reserve(args.scratch_words()));
+    }
+  });
+}
+
 }  // namespace
 }  // namespace specops::SPECOPS_ISA
 
 template <specops::Isa kIsa>
 void specops::CandidatesCpu<kIsa>::run(const TreeSelect& args) {
-  SPECOPS_ISA::tree_select(args);
+  SPECOPS_ISA::serve_all(args, args.from.count);
+  SPECOPS_ISA::pack_all(args);
 }
 
 template <specops::Isa kIsa>
@@ -87,6 +189,12 @@ void specops::CandidatesCpu<kIsa>::run(const TreeGrow& args) {
 template <specops::Isa kIsa>
 void specops::CandidatesCpu<kIsa>::run(const TreeMerge& args) {
   SPECOPS_ISA::serve_all(args, args.merged.count);
+}
+
+template <specops::Isa kIsa>
+void specops::CandidatesCpu<kIsa>::run(const BlockTree& args) {
+  SPECOPS_ISA::grow_all(args);
+  SPECOPS_ISA::pack_all(args);
 }
 
 template struct specops::CandidatesCpu<specops::Isa::SPECOPS_ISA>;

@@ -2,6 +2,7 @@
 // ends only when all its effects can be seen:
 //
 //   each(count, body)                 body(i), in any order
+//   each(rows, columns, body)         body(row, column), likewise
 //   top_down(count, parent_of, body)  body(i), after the body of its parent; parent_of(i) is below i
 //   in_order(count, test, body)       body(i, how many before i passed) for each i that passes; gives how many did
 //   count_over(keys, count, key)      how many keys are above `key`
@@ -82,22 +83,36 @@ SPECOPS_RULE void serve(const TreeSelect& args, Worker& worker, int64_t request,
   worker.each(args.max_nodes - kept, [&](int i) { kept_keys[kept + i] = 0; });
 }
 
-// Its second phase, for some of the requests. Each worker finds the budget's cut and its own offset for itself, which
-// costs less than a third launch. It reads all of `kept_keys`, so it changes only its own copy.
+// The batch's cut as it stands at a request, that request's first packed row, and the rows in all.
+struct BudgetShare {
+  Cut cut;
+  int offset, total;
+};
+
+// Each worker finds this for itself, which costs less than one more launch. There are `width` keys a request.
 template <class Worker>
-SPECOPS_RULE void pack(const TreeSelect& args, Worker& worker, int64_t begin, int64_t end, uint32_t* keys) {
-  const int entries = int(args.requests * args.max_nodes), width = args.max_nodes;
-  const auto over = [&](int64_t requests, uint32_t key) {
-    return worker.count_over(args.kept_keys, int(requests * width), key);
-  };
-  const int64_t wanted = args.budget ? args.budget + over(args.requests, kRootKey - 1) : entries;
-  Cut cut = cut_for(worker, args.kept_keys, entries, wanted);
-  const int total = cut.key ? int(wanted) : over(args.requests, 0);
-  int offset = over(begin, cut.key);
+SPECOPS_RULE BudgetShare share_of_budget(Worker& worker, const uint32_t* keys, int64_t requests, int width,
+                                         int64_t budget, int64_t request) {
+  const int entries = int(requests * width);
+  const auto over = [&](int64_t end, uint32_t key) { return worker.count_over(keys, int(end * width), key); };
+  const int64_t wanted = budget ? budget + over(requests, kRootKey - 1) : entries;
+  Cut cut = cut_for(worker, keys, entries, wanted);
+  const int total = cut.key ? int(wanted) : over(requests, 0);
+  int offset = over(request, cut.key);
   if (cut.key) {
-    const int earlier_ties = over(begin, cut.key - 1) - offset;
+    const int earlier_ties = over(request, cut.key - 1) - offset;
     offset += lesser(earlier_ties, cut.ties), cut.ties -= earlier_ties;
   }
+  return {cut, offset, total};
+}
+
+// tree_select's second phase, for some of the requests. Others read `kept_keys` too, so it changes only its own copy.
+template <class Worker>
+SPECOPS_RULE void pack(const TreeSelect& args, Worker& worker, int64_t begin, int64_t end, uint32_t* keys) {
+  const int width = args.max_nodes;
+  const BudgetShare share = share_of_budget(worker, args.kept_keys, args.requests, width, args.budget, begin);
+  Cut cut = share.cut;
+  int offset = share.offset;
   for (int64_t request = begin; request < end; ++request) {
     const int32_t* nodes = args.kept_nodes + request * width;
     worker.each(width, [&](int i) { keys[i] = args.kept_keys[request * width + i]; });
@@ -110,7 +125,7 @@ SPECOPS_RULE void pack(const TreeSelect& args, Worker& worker, int64_t begin, in
         args.tokens[offset + place] = args.from.tokens(request, source[place]);
       }
       const int64_t row = request * width + place;
-      if (row >= total) args.tokens[row] = args.parents[row] = args.source[row] = 0;
+      if (row >= share.total) args.tokens[row] = args.parents[row] = args.source[row] = 0;
       if (place == 0) args.cu_nodes[request + 1] = offset + kept;
     });
     offset += kept;

@@ -165,6 +165,12 @@ def examples(dtype=torch.float32, vocabulary=40):
             **candidates, other_scores=-torch.rand(2, 2), other_tokens=ints([[4, 6]] * 2),
             other_parents=ints([[-1, 0]] * 2),
         ),
+        "block_tree": dict(
+            roots=ints([4, 5]), tokens=torch.arange(24).view(2, 3, 4), logprobs=-torch.rand(2, 3, 4) - 1, max_nodes=6,
+            batch_budget=8, max_children=3, predecessors=activations(40, 20), successors=activations(40, 20),
+            gates=activations(2, 3, 20), temperature=floats([0, 0.5]), seeds=seeds, positions=ints([5, 2]),
+            drawn="without_replacement",
+        ),
         "tree_mask": dict(**tree, max_nodes=3, chain=ints([0, 1])),
         "kv_append": dict(
             k=activations(5, 2, 16), v=activations(5, 2, 16), **caches(), **paged, cu_nodes=tree["cu_nodes"], **scales
@@ -220,4 +226,4 @@ OPS = ["tree_mask", "kv_append", "tree_attention", "kv_compact", "verify", "line
 OPS += ["draw_children", "token_logprobs", "gather_path", "lm_head_topk", "tree_select", "tree_grow", "tree_merge"]
 OPS += ["ssm_tree_scan", "ssm_commit", "ssm_commit_scan", "delta_tree_scan", "delta_commit", "delta_commit_scan"]
 OPS += ["conv_tree_scan", "conv_commit", "merge_attention", "token_stats", "verify_relaxed"]
-OPS += ["attention_mass", "expert_linear", "quantize_weight", *quantized_cases.OPS]
+OPS += ["attention_mass", "expert_linear", "quantize_weight", "block_tree", *quantized_cases.OPS]

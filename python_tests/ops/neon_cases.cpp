@@ -460,6 +460,30 @@ void candidates_case() {
   finish_with("tree_merge", {&new_scores, &new_tokens, &new_parents, &places});
 }
 
+// One request, with a neighbour score whose rank is no multiple of the lanes.
+void block_tree_case() {
+  constexpr int kDepths = 3, kColumns = 6, kTokens = kDepths * kColumns, kRank = 19, kNodes = 20;
+  Array roots = zeros({1}).print("roots"),
+        tokens = ints({1, kDepths, kColumns}, [](int i) { return i; }).print("tokens");
+  Array logprobs = floats(Dtype::float32, {1, kDepths, kColumns}).print("logprobs");
+  Array table = floats(Dtype::bfloat16, {kTokens, kRank}, -1, 1).print("predecessors").print("successors");
+  Array gates = floats(Dtype::float16, {1, kDepths, kRank}).print("gates");
+  Array kept{"int64", 8, {kNodes}}, parents = zeros({kNodes}), cu_nodes = zeros({2}), keys = parents;
+  Array scores = floats(Dtype::float32, {kNodes});
+  GrownNode nodes[kNodes];
+  BlockTree args{};
+  args.requests = 1, args.roots = roots.indices(), args.tokens = {tokens.data(), {kTokens, kColumns, 1}, false, true};
+  args.logprobs = logprobs.rows(), args.predecessors = args.successors = table.rows(), args.gates = gates.rows();
+  args.depths = kDepths, args.k = args.max_children = kColumns, args.rank = kRank, args.vocabulary = kTokens;
+  args.max_nodes = kNodes, args.packed = true, args.grown = {keys.data<uint32_t>(), nodes, nullptr};
+  args.out = {scores.data<float>(), kept.data<int64_t>(), parents.data<int32_t>(), kNodes};
+  args.cu_nodes = cu_nodes.data<int32_t>();
+  CandidatesCpu<Isa::neon>::run(args);
+  option("max_nodes", "20"), kept.print("tokens", "result"), parents.print("parents", "result");
+  cu_nodes.print("cu_nodes", "result"), scores.print("scores", "result");
+  finish("block_tree");
+}
+
 // One request for the recurrent layers: a ternary tree or a chain, and the path [0, 1, 4].
 struct StateBatch {
   int nodes;
@@ -544,6 +568,7 @@ void conv_case(Dtype type, StateBatch batch) {
 int main() {
   using namespace specops;
   candidates_case();
+  block_tree_case();
   for (const bool dots : {true, false}) {
     byte_dots = dots;
     for (const int rows : {1, 2, 3, 4, 9}) weights_case(8, rows), weights_case(4, rows);

@@ -148,6 +148,14 @@ def test_a_tree_is_selected_in_two_launches_and_grown_or_merged_in_one(shim, req
     assert blocks(shim) == [requests, packers, requests, requests]
 
 
+@pytest.mark.parametrize(("requests", "packers"), [(8, 8), (70_000, 2 * SMS)])
+def test_a_blocks_rows_are_made_at_once_and_only_for_depths_that_a_tree_can_reach(shim, requests, packers):
+    zeros, table = torch.zeros(1, 1, 1).int().expand(requests, 15, 17), torch.zeros(1, 8)
+    shim.configure(dry_run=True, multiprocessors=SMS)
+    specops.block_tree(zeros[:, 0, 0], zeros, zeros.float(), 3, predecessors=table, successors=table)
+    assert [grid for grid, _ in shim.launches()] == [(requests, 2, 2), (requests, 1, 1), (packers, 1, 1)]
+
+
 def test_batches_past_65535_fit_the_grid(shim):
     rows = 100_000
     shim.configure(dry_run=True, multiprocessors=SMS)

@@ -78,6 +78,8 @@ def variants(op):
         yield full | dict(
             other_parents=None, **{name: full[name][:, None] for name in ("other_scores", "other_tokens")}
         )
+    if op == "block_tree":
+        yield full | dict(predecessors=None, successors=None, gates=None, drawn="fixed", packed=False)
     if op == "token_stats":
         yield full | dict(parents=None, rows=None)
     if op == "verify_relaxed":

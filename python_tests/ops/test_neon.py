@@ -61,6 +61,7 @@ def test_neon_matches_the_reference():
         expected = getattr(reference, op)(**arguments | lists)
         expected = [expected] if isinstance(expected, torch.Tensor) else expected or []
         expected = expected[:2] if op == "draw_children" else expected  # floors need not be equal
+        expected = expected[:4] if op == "block_tree" else expected  # the rest are empty
         for result, wanted in zip(results.values(), expected, strict=True):
             tolerance = TOLERANCE.get(wanted.dtype, 0)
             torch.testing.assert_close(result, wanted, atol=tolerance, rtol=tolerance)

@@ -80,6 +80,49 @@ def tree_merge(
     return *_candidates(scores, count), int32s(scores, scores.shape[0], count)
 
 
+@op_from_fake()
+def block_tree(
+    roots: Tensor,
+    tokens: Tensor,
+    logprobs: Tensor,
+    max_nodes: int,
+    *,
+    batch_budget: int = 0,
+    max_children: int = 0,
+    predecessors: Tensor | None = None,
+    successors: Tensor | None = None,
+    gates: Tensor | None = None,
+    temperature: Tensor | None = None,
+    seeds: Tensor | None = None,
+    positions: Tensor | None = None,
+    drawn: str = "fixed",
+    packed: bool = True,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The best draft trees, or sampled ones, from the candidates that a block drafter gives for each position.
+
+    Args:
+        roots: `[B]`, each request's last token; negative for a padding request.
+        tokens, logprobs: `[B, L, K]`, as `lm_head_topk` gave them for each depth, under the same `temperature`.
+        max_nodes: the most to keep in a request, with its root.
+        batch_budget: if above 0, the most to keep in the whole batch, without the roots.
+        max_children: if above 0, the most that a node may have; 1 gives a chain.
+        predecessors, successors: `[V, R]`. After token `t`, candidate `c` gains the product of rows `t` and `c`.
+        gates: `[B, L, R]`, which multiply the predecessor's row.
+        temperature, seeds, positions: `[B]`, as `verify` gets them. None, or a temperature of 0, is greedy.
+        drawn: "fixed" ranks candidates under the target's own noise, so a seed keeps its text. "without_replacement"
+            settles the shape first, and then samples each node's children.
+        packed: if false, every request has `max_nodes` rows, padded with -1, -1 and -inf.
+
+    Returns:
+        `tokens`, `parents` and `cu_nodes`, with `B * max_nodes` rows; `scores`, the paths' log-probabilities, best
+        first in each request; and `verify`'s `draft_tokens` and `draft_probs`, with `K` columns, or none if "fixed".
+    """
+    requests, rows = roots.shape[0], roots.shape[0] * max_nodes
+    drafts = rows, 0 if drawn == "fixed" else tokens.shape[2]
+    trees = int64s(roots, rows), int32s(roots, rows), int32s(roots, requests + 1), floats(roots, rows)
+    return *trees, int64s(roots, *drafts), floats(roots, *drafts)
+
+
 def _candidates(like: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     shape = like.shape[0], count
     return floats(like, *shape), int64s(like, *shape), int32s(like, *shape)

@@ -1,6 +1,7 @@
 """Plain PyTorch twins of the ops, with the same arguments and checks. Written to be read, not to be fast."""
 
 from specops.reference.attention import merge_attention, tree_attention
+from specops.reference.block_tree import block_tree
 from specops.reference.candidates import tree_grow, tree_merge, tree_select
 from specops.reference.conv import conv_commit, conv_tree_scan
 from specops.reference.delta import delta_commit, delta_commit_scan, delta_tree_scan
@@ -20,6 +21,7 @@ from specops.reference.weights import dequantize_weight, quantize_weight
 
 __all__ = [
     "attention_mass",
+    "block_tree",
     "conv_commit",
     "conv_tree_scan",
     "delta_commit",

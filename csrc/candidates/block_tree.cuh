@@ -1,0 +1,132 @@
+// block_tree on a GPU. One kernel makes every row at once, so that the search, which is serial, only looks them up.
+#pragma once
+
+#include "candidates/block.cuh"
+#include "candidates/block_tree.h"
+
+namespace specops {
+
+// The rows of one depth after 16 tokens. Their neighbour scores are a product of [16, R] by [R, k], in chunks of R.
+struct RowTile {
+  static constexpr int kRows = 16, kChunk = 128, kPerLane = kChunk / kWarp;
+  static constexpr int kVectors = kRows + kMaxBlockSide, kPerWarp = kVectors / Block::kWarps;
+
+  struct alignas(16) Four {
+    float values[4];
+  };
+
+  Block::Shared block;
+  Level level;
+  int32_t previous[kRows];
+  LogSum sums[kRows];
+  float logits[kRows * kMaxBlockSide];
+  Four vectors[kVectors][kChunk / 4 + 1];  // the predecessors', then the successors'; padded against bank conflicts
+
+  __host__ __device__ static int count_in_depth(const BlockTree& args) {
+    return args.rank ? int(ceil_div(args.k, kRows)) : 1;
+  }
+
+  // A warp a vector. All of a thread's loads are in flight before the first is stored.
+  template <Dtype kType>
+  __device__ __forceinline__ void stage(const BlockTree& args, const char* gates, int start) {
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    float values[kPerWarp][kPerLane], gate[kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerWarp; ++i) {
+      const int vector = i * Block::kWarps + warp, column = vector - kRows;
+      const int token = column < 0 ? previous[vector] : column < args.k ? level.tokens[column] : -1;
+      const char* from = column < 0 ? args.predecessors(greater(token, 0)) : args.successors(greater(token, 0));
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) {
+        const int at = start + j * kWarp + lane;
+        values[i][j] = token >= 0 && at < args.rank ? load_float(from, kType, at) : 0;
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+      const int at = start + j * kWarp + lane;
+      gate[j] = gates && at < args.rank ? load_float(gates, args.gates.type, at) : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kPerWarp; ++i) {
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) {
+        const int at = j * kWarp + lane;
+        const float value = i * Block::kWarps < kRows ? values[i][j] * gate[j] : values[i][j];
+        vectors[i * Block::kWarps + warp][at / 4].values[at % 4] = value;
+      }
+    }
+  }
+
+  // A thread has one row, and every 16th column.
+  __device__ __forceinline__ void score_neighbours(const BlockTree& args, int64_t request, int depth) {
+    constexpr int kAcross = Block::kThreads / kRows, kColumns = kMaxBlockSide / kAcross;
+    const int row = threadIdx.x / kAcross, first = threadIdx.x % kAcross;
+    const char* gates = args.gates.data ? args.gates(request, depth) : nullptr;
+    float products[kColumns] = {};
+    for (int start = 0; start < args.rank; start += kChunk) {
+      if (args.successors.type == Dtype::bfloat16) stage<Dtype::bfloat16>(args, gates, start);
+      if (args.successors.type == Dtype::float16) stage<Dtype::float16>(args, gates, start);
+      if (args.successors.type == Dtype::float32) stage<Dtype::float32>(args, gates, start);
+      __syncthreads();
+      const int fours = int(ceil_div(lesser(kChunk, args.rank - start), 4));
+#pragma unroll 4
+      for (int at = 0; at < fours; ++at) {
+        const Four left = vectors[row][at];
+#pragma unroll
+        for (int i = 0; i < kColumns; ++i) {
+          if (i * kAcross >= args.k) continue;
+          const Four right = vectors[kRows + i * kAcross + first][at];
+#pragma unroll
+          for (int j = 0; j < 4; ++j) products[i] += left.values[j] * right.values[j];
+        }
+      }
+      __syncthreads();
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      if (i * kAcross + first < args.k) logits[row * args.k + i * kAcross + first] = products[i];
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void make_rows(const BlockTree& args, int64_t request, int depth, int first,
+                                            Choice* table) {
+    const int count = lesser(kRows, (depth && args.rank ? args.k : 1) - first);
+    if (count <= 0) return;
+    Block worker(block);
+    const int row = threadIdx.x - (Block::kThreads - kRows);  // the last threads, which open_level leaves idle
+    if (row >= 0) previous[row] = row < count ? previous_token(args, request, depth, first + row) : -1;
+    open_level(args, worker, request, depth, level);
+    score_neighbours(args, request, depth);
+    sort_rows(worker, level, args.k, count, logits, sums, table + args.row_index(depth, first) * args.k);
+  }
+};
+
+struct MadeRows {
+  const BlockTree& args;
+  const Choice* choices;
+
+  __device__ const Choice* row(int depth, int column) const { return choices + args.row_index(depth, column) * args.k; }
+};
+
+// A block's first warp as the worker of `grow`, whose steps are too short for a block's barriers.
+struct FirstWarp {
+  template <class Body>
+  __device__ __forceinline__ static void each(int count, Body body) {
+    __syncwarp();
+    for (int i = threadIdx.x; i < count; i += kWarp) body(i);
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ static int best(const uint32_t* keys, int count) {
+    unsigned key = 0, index = 0;
+    for (int i = threadIdx.x; i < count; i += kWarp) {
+      if (keys[i] > key) key = keys[i], index = i;
+    }
+    const unsigned top = __reduce_max_sync(kAllLanes, key);
+    return top ? int(~__reduce_max_sync(kAllLanes, key == top ? ~index : 0)) : -1;
+  }
+};
+
+}  // namespace specops
