@@ -1,9 +1,11 @@
 """Reading a draft tree level by level, after catching up with each text."""
 
+import abc
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from specops.runtime.cache import Cache
@@ -83,6 +85,26 @@ class LevelReader:
         positions = self.session.runner.positions
         excess, hop = length + depth - 1 - positions, max(positions // 2, 1)
         return min(max(-(-excess // hop), 0) * hop, length - 1)
+
+
+class FeatureReader(LevelReader, abc.ABC):
+    """A network that reads each node's token with a feature that it gave the node's parent."""
+
+    features: Tensor  # [requests, stored, size]. At first, the roots'
+
+    @abc.abstractmethod
+    def run(self, plan: Plan, before: Tensor) -> tuple[Tensor, Tensor]:
+        """For each node, what the head reads, and its feature."""
+
+    def read(self, plan: Plan) -> Tensor:
+        requests, stored, size = self.features.shape
+        assert plan.mask is not None
+        slots = torch.arange(stored, device=plan.mask.device)
+        parents = ((plan.mask[:, slots // 32] >> slots % 32 & 1) * slots).amax(1)  # the last that each sees of those
+        before = self.features.gather(1, parents.view(requests, -1, 1).expand(-1, -1, size)).flatten(0, 1)
+        outputs, features = self.run(plan, before)
+        self.features = torch.cat([self.features, features.view(requests, -1, size)], 1)
+        return outputs
 
 
 class BlankReader:

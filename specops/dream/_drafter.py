@@ -16,7 +16,7 @@ from specops.dream._context import ImageScores, context
 from specops.dream._fitting import Fitter, check_loss, shifted
 from specops.dream._network import Config, Network
 from specops.dream._online import Learner
-from specops.dream._reader import FeatureReader, Rows
+from specops.dream._reader import DreamReader, Rows
 from specops.dream._storage import load_drafter, save_drafter
 from specops.runtime.admission import admit
 from specops.runtime.architecture import IMAGE_TYPES
@@ -139,9 +139,9 @@ class DreamDrafter(TargetDrafter):
     def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
         raise ValueError("a DREAM drafter cannot draft for a draft model: give it to a Decoder directly")
 
-    def _make_reader(self) -> FeatureReader:
+    def _make_reader(self) -> DreamReader:
         super()._make_reader()
-        return FeatureReader(self._network, self._runner.inner.get_input_embeddings())
+        return DreamReader(self._network, self._runner.inner.get_input_embeddings())
 
     def _adapt(self, requests: Sequence[Request]) -> bool:
         if self._learns:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specops._library import MAX_POSITIONS
-from specops.drafters.levels import LevelReader
+from specops.drafters.levels import FeatureReader
 from specops.dream._network import Network
 from specops.runtime.architecture import AttentionLayer
 from specops.runtime.cache import Cache
@@ -28,7 +28,7 @@ class Rows(NamedTuple):
         return Rows(self.first, torch.cat([self.inputs, later.inputs]), torch.cat([self.before, later.before]))
 
 
-class FeatureReader(LevelReader):
+class DreamReader(FeatureReader):
     def __init__(self, network: Network, embed: Any) -> None:
         self.network, self.embed, self.cache = network, embed, Cache(network.mean.device)
         self.unread: dict[int, Rows] = {}
@@ -54,7 +54,7 @@ class FeatureReader(LevelReader):
         plan = Plan.of(self.cache, chains, firsts, MAX_POSITIONS)
         features = self._run(plan, torch.cat(inputs), torch.cat(before))[plan.cu_nodes[1:] - 1]
         self.plant(self.cache, {owner: rows.first + len(rows.inputs) - 1 for owner, rows in unread.items()}, slots)
-        self.predicted = features[:, None]
+        self.features = features[:, None]
         return features
 
     def rehearse(self, texts: Mapping[int, list[int]], depth: int, slots: int) -> Tensor:
@@ -63,15 +63,9 @@ class FeatureReader(LevelReader):
         self.unread |= {owner: rows.last() for owner, rows in unread.items()}
         return features
 
-    def read(self, plan: Plan) -> Tensor:
-        requests, stored, size = self.predicted.shape
-        assert plan.mask is not None
-        slots = torch.arange(stored, device=plan.mask.device)
-        parents = ((plan.mask[:, slots // 32] >> slots % 32 & 1) * slots).amax(1)  # the last that each sees of those
-        before = self.predicted.gather(1, parents.view(requests, -1, 1).expand(-1, -1, size)).flatten(0, 1)
+    def run(self, plan: Plan, before: Tensor) -> tuple[Tensor, Tensor]:
         features = self._run(plan, self.embed(plan.tokens).float(), before)
-        self.predicted = torch.cat([self.predicted, features.view(requests, -1, size)], 1)
-        return features
+        return features, features
 
     def _run(self, plan: Plan, inputs: Tensor, before: Tensor) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor, block: int) -> Tensor:

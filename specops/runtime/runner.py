@@ -1,5 +1,6 @@
 """Runs the user's model on packed trees, with our attention, scans and cache in the place of its own."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -224,7 +225,7 @@ class Pass:
         options = {"input_ids": plan.tokens[None], "position_ids": plan.positions[None], "logits_to_keep": kept}
         if runner.positions < MAX_POSITIONS and not runner.has_scans:  # OPT and its kin would size one by the cache
             options["attention_mask"] = torch.ones_like(plan.tokens[None])
-        with redirected(self), in_float32(runner.device):
+        with self.running():
             if plan.images:
                 embeddings = runner.inner.get_input_embeddings()(options.pop("input_ids"))
                 options["inputs_embeds"] = plan.images.put_in(embeddings[0])[None]
@@ -235,6 +236,12 @@ class Pass:
                 logits = reached.args[0][0]
         # A model that does not know `logits_to_keep` gives every row.
         return logits[rows] if rows is not None and len(logits) == count else logits, states
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Meanwhile the model, or any part of it, attends through the plan."""
+        with redirected(self), in_float32(self.runner.device):
+            yield
 
     def _replace(self, module: nn.Module, replacement: Callable[..., Any]) -> None:
         if self.redirects is self.runner.redirects:
