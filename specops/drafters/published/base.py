@@ -15,6 +15,7 @@ from specops.drafters.published.checkpoint import Checkpoint
 from specops.drafters.published.passes import Passes
 from specops.drafters.shapes import Grown
 from specops.ops.candidates import tree_select
+from specops.runtime.cache import Cache
 from specops.runtime.draft import DeviceDrafts, Draft, owners_of
 from specops.runtime.plan import Plan
 from specops.runtime.request import Request
@@ -74,7 +75,7 @@ class PublishedDrafter(Drafter):
         self._running.pop(request.index, None)
         self._unread.pop(request.index, None)
 
-    def take_unread(self, requests: Sequence[Request]) -> tuple[Plan, Tensor]:
+    def take_unread(self, requests: Sequence[Request], cache: Cache | None = None) -> tuple[Plan, Tensor]:
         """The positions that the target has kept since the last call, as chains, and its `[T, layers * H]` states.
 
         The plan's token at position `t` is the text's at `t + 1`, so each chain ends in its request's last token.
@@ -87,7 +88,8 @@ class PublishedDrafter(Drafter):
             for request, first, rows in zip(requests, firsts, states, strict=True)
         }
         joined = torch.cat(states).flatten(1)
-        return Plan.of(self.passes.cache, chains, firsts, MAX_POSITIONS), joined.float() if joined.is_cpu else joined
+        plan = Plan.of(cache or self.passes.cache, chains, firsts, MAX_POSITIONS)
+        return plan, joined.float() if joined.is_cpu else joined
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         limits, depths = self.limits, depths_for(requests, self)

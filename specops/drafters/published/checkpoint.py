@@ -15,6 +15,12 @@ from specops.runtime.runner import Runner
 from specops.runtime.weights import BITS
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+MEDUSA_WEIGHTS = "medusa_lm_head.safetensors"
+PICKLES = (
+    "A pickle (.bin, .pt) can run code, so it is never read. If you trust one, convert it in the drafter's folder:\n"
+    "    tensors = torch.load(PICKLE, map_location='cpu', weights_only=True)\n"
+    f"    safetensors.torch.save_file({{key: each.contiguous().clone() for key, each in tensors.items()}}, '{WEIGHTS}')"
+)
 MAX_JSON_BYTES = 64 << 20  # the index of a large mixture of experts has 10 MB
 MAX_LAYERS, MAX_SIZE = 1024, 2**22
 REQUIRED = object()
@@ -138,8 +144,10 @@ class Checkpoint:
             return dict.fromkeys(self.tensors, WEIGHTS)
         if find_file(self.name, WEIGHTS):
             return dict.fromkeys(self._open(WEIGHTS).keys(), WEIGHTS)
+        if "medusa_num_heads" in self.config and find_file(self.name, MEDUSA_WEIGHTS):
+            return dict.fromkeys(self._open(MEDUSA_WEIGHTS).keys(), MEDUSA_WEIGHTS)
         if not (index := find_file(self.name, INDEX)):
-            raise self.refusal(f"it has no {WEIGHTS}. A pickle (.bin, .pt) can run code, so it is never read")
+            raise self.refusal(f"it has no {WEIGHTS}. {PICKLES}")
         files = read_json(index).get("weight_map")
         if not isinstance(files, dict) or any(Path(str(file)).name != file for file in files.values()):
             raise self.refusal(f"its {INDEX} must have a weight_map from tensors to files beside it")

@@ -21,7 +21,6 @@ from specops.runtime.request import Request
 from specops.runtime.runner import Pass, Runner
 from specops.runtime.session import Session
 
-TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 KINDS = ("full_attention", "sliding_attention")
 
 

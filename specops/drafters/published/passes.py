@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specops.runtime import graphs
 from specops.runtime.cache import Cache
-from specops.runtime.capture import Capturer
+from specops.runtime.capture import CannotCapture, Capturer
 from specops.runtime.plan import Plan
 
 
@@ -19,8 +19,10 @@ class Passes:
 
     def __init__(self, device: torch.device) -> None:
         self.cache, self.use_graphs, self.replays = Cache(device), False, 0
+        self.eager: dict[Any, str] = {}  # why a function cannot be captured
         self._graphs: dict[Any, Any] = {}
-        self._page_count = self._requests = 0
+        self._held: Any = None  # the cache that they were captured on, which may be the target's, and its size
+        self._requests = 0
 
     def start(self, lengths: Sequence[int], use_graphs: bool) -> None:
         self.cache.reset(lengths)
@@ -34,9 +36,10 @@ class Passes:
         count = len(plan.tokens)
         if not self.use_graphs or count > graphs.ROWS[-1]:
             return function(plan, *rows)
-        if self._page_count != self.cache.page_count:  # its tensors have moved
-            self._graphs, self._page_count = {}, self.cache.page_count
-            self._capturer = Capturer(self.cache.device)
+        if self._held != (held := (plan.cache, plan.cache.page_count)):  # its tensors have moved
+            self._graphs, self._held, self._capturer = {}, held, Capturer(plan.cache.device)
+        if function in self.eager:
+            return function(plan, *rows)
         key = function, size = function, self._size_of(plan)
         if key in self._graphs:
             inputs, padded, graph, results = self._graphs[key]
@@ -47,7 +50,11 @@ class Passes:
         for place, given in zip(padded, rows, strict=True):
             place[:count] = given
         if graph is None:
-            graph, results = self._capturer.capture(lambda: function(inputs.plan(self.cache, False), *padded))
+            try:
+                graph, results = self._capturer.capture(lambda: function(inputs.plan(plan.cache, False), *padded))
+            except CannotCapture as reason:
+                self.eager[function] = str(reason)
+                return function(plan, *rows)
             self._graphs[key] = inputs, padded, graph, results
         graph.replay()
         self.replays += 1
