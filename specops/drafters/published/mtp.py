@@ -61,14 +61,13 @@ def _load(checkpoint: Checkpoint) -> Any:
 
 
 def _folder_of(checkpoint: Checkpoint) -> str:
-    """That the target was loaded from, at its own revision."""
+    """That the target was loaded from. A model does not remember a revision, or a cache of its own."""
     from huggingface_hub import try_to_load_from_cache
 
     target = checkpoint.target.inner
     if name := target.name_or_path:
         if Path(name).is_dir():
             return str(name)
-        revision = getattr(target.config, "_commit_hash", None)
-        if isinstance(path := try_to_load_from_cache(name, CONFIG, revision=revision), str):
+        if isinstance(path := try_to_load_from_cache(name, CONFIG), str):
             return str(Path(path).parent)
     raise checkpoint.refusal(f"the target's files are not at {name!r}: set its name_or_path to their folder")
