@@ -49,7 +49,10 @@ def _load(checkpoint: Checkpoint) -> Any:
         raise checkpoint.refusal(f"the target's MTP layer is {kind!r}, and only plain attention is run")
     described = copy.copy(target)
     described.config, described._weight_conversions = config, None
-    described._keys_to_ignore_on_load_unexpected = [r"^(model\.)?mtp[._]", rf"^model\.layers\.{checkpoint.target.depth}\."]
+    described._keys_to_ignore_on_load_unexpected = [
+        r"^(model\.)?mtp[._]",
+        rf"^model\.layers\.{checkpoint.target.depth}\.",
+    ]
     try:
         model = MtpModel.from_pretrained(described)
     except Exception as error:  # of many types, for a model that has no such head

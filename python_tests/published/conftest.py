@@ -1,0 +1,1 @@
+from python_tests.decoding.conftest import small_pages_and_chunks as small_pages_and_chunks
