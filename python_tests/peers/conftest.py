@@ -17,6 +17,7 @@ def installed_peers():
     if missing := loader.missing_peers():
         stop = pytest.skip if os.environ.get("SPECOPS_PEERS_OPTIONAL") else pytest.fail  # `make gpu` installs nothing
         stop(f"{loader.FOLDER} lacks {', '.join(missing)}: run `make peers`")
+    sys.modules["speculators.train.data"] = mock.Mock()  # it gathers training data, with packages that are left out
     with mock.patch.object(sys, "path", [*sys.path, str(loader.FOLDER)]):  # last, so that it shadows nothing of ours
         yield
 

@@ -24,7 +24,9 @@ def add_bench_arguments(command: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="also draw them in this .png or .svg file; needs matplotlib")
 
     drafting = command.add_argument_group("drafting")
-    about = "auto (the default), self, recycle, a smaller model, or a trained folder; may be repeated"
+    about = (
+        "auto (the default), self, recycle, mtp, a smaller model, or a published or trained drafter; may be repeated"
+    )
     drafting.add_argument("--drafter", action="append", help=about)
     add_drafter_arguments(drafting)
     add_request_arguments(command, max_new_tokens=128)

@@ -2,14 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import specops
 from specops._messages import note
 from specops.drafters import quantized_self
-from specops.dream import DreamDrafter
-from specops.dream._storage import holds_drafter
+from specops.drafters.published.loader import is_drafter
 from specops.runtime.loading import load_model, load_tokenizer
 
 NAMED_DRAFTERS = {"auto": "auto", "recycle": "recycle", "none": None}
@@ -30,12 +28,11 @@ def make_drafter(name: str, args: argparse.Namespace, target: Any, target_tokeni
         return quantized_self(target, vocab=_vocab(args, target, target_tokenizer) if args.vocab else None)
     if name in NAMED_DRAFTERS:
         return NAMED_DRAFTERS[name]
-    if holds_drafter(Path(name)):
+    if name == "mtp" or is_drafter(name):
         if args.match:
             raise ValueError(f"--match is for a draft model, and {name} has its target's tokens")
-        if not args.vocab:
-            return DreamDrafter(target, name)
-        return DreamDrafter(target, name, vocab=_vocab(args, target, target_tokenizer))
+        options = {"vocab": _vocab(args, target, target_tokenizer)} if args.vocab else {}
+        return specops.load_drafter(name, target, weights=args.weights, **options)
     model = load_model(name, args.device, weights=args.weights)
     try:
         tokenizer = load_tokenizer(name)

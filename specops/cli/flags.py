@@ -20,7 +20,7 @@ def add_generate_arguments(command: argparse.ArgumentParser) -> None:
     add_encoder_arguments(command)
     add_request_arguments(command)
     drafting = command.add_argument_group("drafting")
-    about = "auto (the default), self, recycle, none, a smaller model, or a trained folder"
+    about = "auto (the default), self, recycle, mtp, none, a smaller model, or a published or trained drafter"
     drafting.add_argument("--drafter", default="auto", help=about)
     add_drafter_arguments(drafting)
 

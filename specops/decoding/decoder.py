@@ -34,7 +34,7 @@ class Decoder:
     Args:
         model: it runs as it is at each call, with its hooks and adapters.
         drafter: "auto", "self" or "recycle" (which need no second model), None (plain decoding), a smaller
-            transformers model, or a `Drafter`.
+            transformers model, a `Drafter`, or what `load_drafter` takes: "mtp", a folder or a name.
         controller: decides how much is drafted: one of `specops.controllers`, or a list of them.
         share: lets what the drafter learns from one prompt serve all others, in later calls too. That is faster, and
             one prompt's text can then show in another's speed.

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -51,11 +52,23 @@ class AutoDrafter(Recycling):
         chances = self.grower.grow([self.sequences[each.index] for each in requests], depths, budget, limits.nodes)
         return [Draft(tokens, parents) for tokens, parents in self.grower.keep(self.sizer.choose(roots, chances))]
 
-    def likeliest_tree(self, request: Request, count: int) -> Draft:
+    def likeliest_tree(self, request: Request, count: int, depth: int | None = None) -> Draft:
         """Of up to that many tokens, with their chances, whatever they cost. It is not to be observed."""
-        chances = self.grower.grow([self.sequences[request.index]], [request.room], count)
+        chances = self.grower.grow([self.sequences[request.index]], [request.room if depth is None else depth], count)
         ((tokens, parents),) = self.grower.keep(count)
         return Draft(tokens, parents, values=chances)
+
+    def follow(
+        self, requests: Sequence[Request], emitted: Sequence[Sequence[int]], rows: Sequence[Sequence[tuple[Any, Any]]]
+    ) -> None:
+        """Learns from a step on another's trees. `rows` have the likeliest tokens and their shares along each path."""
+        for request, run, path in zip(requests, emitted, rows, strict=True):
+            sequence = self.sequences[request.index]
+            for token, (tokens, shares) in zip(run, path, strict=False):
+                self.grower.grow([sequence], [0], 0)
+                self.grower.observe([[token]], [tokens], [shares])
+            if rest := [*run[len(path) :]]:
+                self.grower.rewind(sequence, len(request.tokens) - len(rest), rest)
 
     def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
         self.learn(emitted, *self.likeliest(logits))

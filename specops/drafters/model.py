@@ -209,6 +209,17 @@ class ModelDrafter(Drafter):
                 drafts |= dict(zip([each.index for each in part], own, strict=True))
         return [drafts.get(request.index, Draft()) for request in requests]
 
+    @property
+    def depth(self) -> int:
+        return self._shape.depth
+
+    def candidates(self, requests: Sequence[Request], depth: int, nodes: int) -> Grown:
+        """All the nodes that it scores down to that depth, for a wrapper that chooses among them."""
+        self._check_running(requests)
+        self._head.aim_at(requests, True, False)
+        hidden = self._reader.roots({each.index: self._text_of(each) for each in requests}, depth, self._shape.slots)
+        return self._shape.grow(self._reader, self._head, hidden, depth, None)
+
     def observe_end(self, request: Request) -> None:
         self._reader.release(request.index)
         for by_request in (self._running, self._added, self._allowed):

@@ -1,5 +1,6 @@
 """The drafter that an argument stands for."""
 
+import os
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from specops.drafters.auto import AutoDrafter
 from specops.drafters.base import Drafter, NoDrafter
 from specops.drafters.model import ModelDrafter
+from specops.drafters.published.loader import format_of, load_drafter, module_config
 from specops.drafters.recycling import RecyclingDrafter
 from specops.drafters.rounded import quantized_self
 
@@ -15,16 +17,25 @@ NAMED: dict[str | None, type[Drafter]] = {"auto": AutoDrafter, "recycle": Recycl
 
 def make_drafter(drafter: Any, target: Any = None) -> Drafter:
     if isinstance(drafter, torch.nn.Module):
-        return ModelDrafter(drafter)
+        is_published = target is not None and format_of(module_config(drafter))
+        return load_drafter(drafter, target) if is_published else ModelDrafter(drafter)
     if isinstance(drafter, Drafter):
         return drafter
     if drafter == "self":
         if target is None:
             raise ValueError('"self" needs the target here: pass specops.drafters.quantized_self(model)')
         return quantized_self(target)
+    if target is not None and (drafter == "mtp" or _is_place(drafter)):
+        return load_drafter(drafter, target)
     if drafter not in [*NAMED]:
         raise ValueError(
-            'drafter must be "auto", "self", "recycle", None, a transformers model or a specops.Drafter, '
+            'drafter must be "auto", "self", "recycle", "mtp", None, a transformers model, a specops.Drafter, '
+            "or a published drafter's folder or name, "
             f"got {drafter!r}"
         )
     return NAMED[drafter]()
+
+
+def _is_place(drafter: Any) -> bool:
+    """A word without a slash is more likely a mistyped one of ours than a name on the Hub."""
+    return isinstance(drafter, os.PathLike) or (isinstance(drafter, str) and ("/" in drafter or os.path.isdir(drafter)))

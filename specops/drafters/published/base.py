@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops._checks import whole_number
 from specops._library import MAX_POSITIONS
 from specops.drafters.base import Drafter
 from specops.drafters.published.checkpoint import Checkpoint
@@ -33,10 +32,8 @@ class PublishedDrafter(Drafter):
     depth: int  # the most levels that it drafts
 
     def __init__(self, checkpoint: Checkpoint, *, tree: str = "best", nodes: int | None = None) -> None:
-        if tree not in TREES:
-            raise ValueError(f'tree must be "merged", "best", "chain" or "sampled", got {tree!r}')
         self.name, self.tree, self.device = checkpoint.name, tree, checkpoint.target.device
-        self.nodes = None if nodes is None else whole_number("nodes", nodes, 1, MOST_NODES)
+        self.nodes = nodes
         self.passes, self._target = Passes(self.device), _sizes(checkpoint.target.inner)
         self._running: dict[int, Request] = {}
         self._unread: dict[int, tuple[int, Tensor]] = {}  # the first's position, and the target's states from there

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops._checks import FLOATS, INDICES, whole_number
+from specops._checks import FLOATS, INDICES, amount, whole_number
 from specops.ops.weights import quantize_weight
 from specops.runtime.runner import Runner
 from specops.runtime.weights import BITS
@@ -84,6 +84,7 @@ class Checkpoint:
             raise ValueError(f"weights={weights!r} is for a CPU, and the target is on {target.device}")
         self.name, self.config, self.target, self.weights, self.tensors = name, config, target, weights, tensors
         self.used: set[str] = set()
+        self.aliases: Mapping[str, str] = {}  # another name under which a tensor may be stored
 
     def refusal(self, reason: str) -> ValueError:
         return ValueError(f"the drafter {self.name} cannot be loaded: {reason}")
@@ -95,6 +96,12 @@ class Checkpoint:
 
     def number(self, key: str, least: int = 1, most: int = MAX_SIZE, default: Any = REQUIRED) -> int:
         return self._whole(key, self.setting(key, default), least, most)
+
+    def real(self, key: str, default: float) -> float:
+        try:
+            return amount(key, self.setting(key, default))
+        except ValueError as error:
+            raise self.refusal(str(error)) from None
 
     def _whole(self, what: str, value: Any, least: int, most: int) -> int:
         try:
@@ -168,6 +175,7 @@ class Checkpoint:
 
     def tensor(self, key: str, *shape: int | None) -> Tensor:
         """None in the shape is any size. A CPU reads 16-bit floats as they are, and a GPU takes the target's type."""
+        key = self.aliases[key] if self.aliases.get(key) in self.files else key
         stored = self._read(key)
         sizes = zip(shape, stored.shape, strict=False)
         if len(shape) != stored.dim() or any(size not in (None, own) for size, own in sizes):

@@ -106,10 +106,11 @@ class Layer:
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         """The layer's output, from the residual `x`."""
-        if is_fused(x) and self.output_bias is None:
+        x = x if self.output_bias is None else x + self.output_bias
+        if is_fused(x):
             weights = self.output, self.gate, self.up, self.down
             return ops._after_attention.default(x, attended, self.mlp_norm, self.eps, *weights)
-        x = x + linear(attended.flatten(1), self.output, self.output_bias)
+        x = x + linear(attended.flatten(1), self.output)
         return x + self.mlp(rms_norm(x, self.mlp_norm, self.eps))
 
     def mlp(self, normed: Tensor) -> Tensor:

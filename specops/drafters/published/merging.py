@@ -1,0 +1,151 @@
+"""Merges a drafter's candidates with lookups, and verifies as many of them as have paid on this machine."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate, zip_longest
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specops.controllers._base import Controller
+from specops.drafters.auto import AutoDrafter
+from specops.drafters.base import Drafter, Wrapper
+from specops.drafters.published.base import depths_for, within
+from specops.ops.candidates import tree_merge, tree_select
+from specops.runtime import graphs
+from specops.runtime.draft import DeviceDrafts, Draft
+from specops.runtime.request import Request
+from specops.runtime.session import Session
+from specops.runtime.transfer import send, start_receiving
+
+MOST_NODES = 64  # of a tree that is sized by its cost
+TRIAL_STEPS, RESTING_STEPS = 24, 200  # a network that has lost time over the first rests for the second
+
+Candidates = tuple[Tensor, Tensor, Tensor]  # scores, tokens and parents
+
+
+class WithLookups(Wrapper):
+    """The drafter has a `depth` and `candidates`, as a `PublishedDrafter` does. `nodes` fixes each tree's size."""
+
+    drafter: Any
+
+    def __init__(self, drafter: Drafter, nodes: int | None = None) -> None:
+        super().__init__(drafter)
+        self.nodes, self.lookups = nodes, AutoDrafter()
+        self.sizer = self.lookups.sizer
+
+    def check_controller(self, controller: Controller) -> None:
+        Drafter.check_controller(self, controller)
+
+    def attach(self, session: Session) -> None:
+        super().attach(session)
+        self.lookups.attach(session)
+        self.device = session.device
+
+    def start(self, requests: Sequence[Request]) -> None:
+        super().start(requests)
+        self.lookups.start(requests)
+        self._logits: Tensor | None = None
+        self._last_scores: Tensor | None = None  # on their way from a GPU
+        self._trial: deque[tuple[float, float]] = deque(maxlen=TRIAL_STEPS)  # the seconds that it saved, and took
+        self._resting = self._resting_roots = 0
+        self._drafts: Sequence[Draft] = ()
+
+    def join(self, requests: Sequence[Request]) -> None:
+        super().join(requests)
+        self.lookups.join(requests)
+
+    def observe_end(self, request: Request) -> None:
+        super().observe_end(request)
+        self.lookups.observe_end(request)
+
+    def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        self._requests, self._began, roots = requests, perf_counter(), len(requests)
+        most, depths = self.sizer.most_rows(roots), depths_for(requests, self)
+        nodes = min(self.nodes or min(most - roots + 1, 4 * most // roots, MOST_NODES), self.limits.nodes)
+        found = [
+            self.lookups.likeliest_tree(request, nodes - 1, depth)
+            for request, depth in zip(requests, depths, strict=True)
+        ]
+        merged, asked = _as_candidates(found, self.device), perf_counter()
+        # What the network costs and gives depends on the batch.
+        self._resting = max(self._resting - 1, 0) if 2 * roots > self._resting_roots else 0
+        if depth := 0 if self._resting else min(self.drafter.depth, nodes - 1, max(depths)):
+            grown = self.drafter.candidates(requests, depth, nodes)
+            merged = _merge((within(grown, depths, depth), grown.tokens, grown.parents), merged)
+        budget, self._rows = self.limits.budget, 0
+        if self.nodes is None and self.device.type in graphs.DEVICES:
+            nodes = min(nodes, self._nodes_by_last_step(merged[0], most))
+            self._rows = roots * nodes  # on a GPU, smaller trees are padded
+        elif self.nodes is None:
+            chances, drafted = _chances(merged[0])[: min(most - roots, budget)], perf_counter()
+            budget, self._began = self.sizer.choose(roots, chances, drafted - self._began), drafted
+            if depth:
+                self._judge(found, chances[:budget], drafted - asked)
+        self._drafts = (
+            DeviceDrafts(*tree_select(*merged, nodes, batch_budget=budget)[:3]) if budget else [Draft()] * roots
+        )
+        return self._drafts
+
+    def _nodes_by_last_step(self, scores: Tensor, most: int) -> int:
+        """The host must not wait for this step's scores."""
+        last, self._last_scores, roots = self._last_scores, start_receiving([scores])[0], len(scores)
+        count = most - roots if last is None else self.sizer.choose(roots, _chances(last)[: most - roots])
+        return 1 + count // roots
+
+    def _judge(self, found: Sequence[Draft], chosen: Sequence[float], seconds: float) -> None:
+        """Rests a network that takes more time than it saves, as it may on a CPU in a large batch."""
+        sizer, roots = self.sizer, len(found)
+        if not sizer.rate:
+            return
+        row_price = (
+            sizer.rate * (sizer.cost(roots + len(chosen)) - sizer.cost(roots)) / max(len(chosen), 1)
+        )  # in tokens
+        alone = sorted((chance for draft in found for chance in draft.values or ()), reverse=True)[: len(chosen)]
+        gain = sum(chance - max(other, row_price) for chance, other in zip_longest(chosen, alone, fillvalue=0.0))
+        self._trial.append((gain / sizer.rate, seconds))
+        savings, costs = zip(*self._trial, strict=True)
+        if len(savings) == TRIAL_STEPS and statistics.fmean(savings) < statistics.median(costs):
+            self._resting, self._resting_roots = RESTING_STEPS, roots
+            self._trial.clear()
+
+    def prefetch(self, logits: Tensor) -> None:
+        self._logits = logits
+        self.lookups.prefetch(logits)
+
+    def observe_paths(self, paths: Sequence[Sequence[int]]) -> None:
+        self._paths = paths
+
+    def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
+        shown, self._logits = logits if self._logits is None else self._logits, None
+        tokens, shares = self.lookups.likeliest(shown)
+        firsts = [*accumulate((1 + len(draft.tokens) for draft in self._drafts), initial=0)]
+        rows = [[first + node for node in path] for first, path in zip(firsts, self._paths, strict=False)]
+        self.lookups.follow(self._requests, emitted, [[(tokens[row], shares[row]) for row in own] for own in rows])
+        self.sizer.record(self._rows or firsts[-1], perf_counter() - self._began)
+
+
+def _as_candidates(drafts: Sequence[Draft], device: torch.device) -> Candidates:
+    width = max(len(draft.tokens) for draft in drafts)
+    scores, nodes = [], []
+    for draft in drafts:
+        missing = width - len(draft.tokens)
+        scores.append([0, *map(math.log, draft.values or ()), *[-math.inf] * missing])
+        parents = [parent + 1 for parent in draft.parents or ()]
+        nodes.append([[0, *draft.tokens, *[-1] * missing], [-1, *parents, *[-1] * missing]])
+    tokens, above = send(nodes, device).unbind(1)
+    return send(scores, device, torch.float32), tokens, above
+
+
+def _merge(one: Candidates, other: Candidates) -> Candidates:
+    scores, tokens, parents, _ = tree_merge(*one, *other)
+    return scores, tokens, parents
+
+
+def _chances(scores: Tensor) -> list[float]:
+    """Of all nodes but the roots, falling."""
+    return sorted((math.exp(score) for row in scores.tolist() for score in row[1:] if score > -math.inf), reverse=True)
