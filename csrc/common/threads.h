@@ -1,11 +1,11 @@
-// Threads and scratch memory for the CPU kernels. The threads are torch's own, so torch.set_num_threads applies.
+// Threads for the CPU kernels. The threads are torch's own, so torch.set_num_threads applies.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
-#include <memory>
-#include <new>
 #include <vector>
+
+#include "common/scratch.h"
 
 namespace specops {
 
@@ -61,36 +61,5 @@ void for_each_in_runs(int64_t count, bool worth_threads, Body body) {
 
 // Moving fewer bytes than this is over before a second thread has started.
 constexpr int64_t kBytesWorthThreads = 1 << 17;
-
-// Uninitialised memory that starts on a cache line, and is allocated only if it is asked for.
-template <class T>
-class Buffer {
- public:
-  // Growing loses the contents.
-  T* reserve(int64_t count) {
-    if (count > capacity_)
-      data_.reset(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))), capacity_ = count;
-    return data_.get();
-  }
-
- private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
-  };
-
-  std::unique_ptr<T, Free> data_;
-  int64_t capacity_ = -1;
-};
-
-class Scratch {
- public:
-  explicit Scratch(int64_t count) : data_(buffer_.reserve(count)) {}
-  operator float*() const { return data_; }
-
- private:
-  Buffer<float> buffer_;
-  float* data_;
-};
 
 }  // namespace specops

@@ -41,7 +41,7 @@ def calls(stream):
 @pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR))), reason=f"needs {COMPILER} and {EMULATOR}")
 def test_neon_matches_the_reference():
     plan, command = build_plan.Plan(build_plan.CSRC.parent / "build" / "neon"), [COMPILER, *build_plan.cxx_flags("-O2")]
-    plan.compile(command, [Path(__file__).with_name("neon_cases.cpp")])
+    plan.compile(command, [Path(__file__).with_name("neon_cases.cpp"), build_plan.CSRC / "common" / "scratch.cpp"])
     plan.compile_cpu_kernels(command, build_plan.ARM_ISAS)
     output = subprocess.check_output([EMULATOR, plan.link([COMPILER], ["-static", "-pthread"], "neon_cases")])
     seen = set()
