@@ -1,4 +1,4 @@
-// Merges suffix matches, recycled guesses and those of a corpus into one chance for each token that might come next.
+// Merges suffix matches, recycled guesses, runners-up and a corpus into one chance for each token that might come next.
 //
 // The chances are a softmax over the candidates and "none of them", linear in a few features. Every emitted token is a
 // gradient step, so the weights follow the model and the text at hand.
@@ -33,6 +33,9 @@ class Predictor {
     kRecycled = kOtherText + int(kMatchFeatures),
     kCorpus = kRecycled + 2 * Recycler::kOrders,  // the root of the probability
     kCorpusAlone,                                 // whether no other source has the token
+    kRunnerUp,                                    // the root of the probability that it had in the last token's place
+    kAfterRunnerUp,                               // the root of its share of what follows those runners-up
+    kRunnersUpAlone,
     kFeatures,
   };
   using Features = std::array<float, kFeatures>;
@@ -49,6 +52,7 @@ class Predictor {
     float temperature;
     uint64_t noise_key;
     const CorpusIndex* corpus;  // or null
+    Recycler::Guesses rivals;   // the target's likeliest tokens in the last token's place, where those are known
   };
 
   std::vector<Candidate> predict(const Query& query, const SuffixIndex& index, const Recycler& recycler) const {
@@ -56,6 +60,7 @@ class Predictor {
     add_matches(query, index, candidates);
     add_guesses(query, recycler, candidates);
     if (query.corpus) add_corpus(query, candidates);
+    add_runners_up(query, index, recycler, candidates);
     float total = 1;
     for (auto& [token, chance, features] : candidates) {
       features[kBias] = 1;
@@ -85,7 +90,8 @@ class Predictor {
                        0.9f, 1.1f, 0.7f, 1.6f,
                        -0.8f, 0.8f, 0.5f, 1.2f,
                        1.8f, -0.2f, 0.9f, -0.3f, 0.5f, -0.4f,
-                       4.2f, -0.9f};
+                       4.2f, -0.9f,
+                       3.1f, 1.7f, -1.1f};
   // clang-format on
 
   static Features& features_of(int token, std::vector<Candidate>& candidates) {
@@ -142,6 +148,33 @@ class Predictor {
       Features& features = features_of(token, candidates);
       features[kCorpus] = std::sqrt(probability);
       features[kCorpusAlone] = candidates.size() > known;
+    }
+  }
+
+  // These speak even after a token that was never seen. One that lost the last place often takes the next, as "dog"
+  // does after "the big". And it is much like the winner, so what follows it may well follow that.
+  static void add_runners_up(const Query& query, const SuffixIndex& index, const Recycler& recycler,
+                             std::vector<Candidate>& candidates) {
+    const size_t known = candidates.size();
+    float votes = 0;
+    for (const auto& [rival, probability] : query.rivals) {
+      if (!(probability > 0) || rival == query.context[0]) continue;
+      const float weight = features_of(rival, candidates)[kRunnerUp] = std::sqrt(probability);
+      const Context instead(std::vector{rival});
+      std::vector<Recycler::Guess> successors;
+      if (const Recycler::Guesses* row = recycler.find(instead, 1)) {
+        successors.assign(row->begin(), std::ranges::find(*row, 0.0f, &Recycler::Guess::probability));
+      } else {
+        index.for_each_match(instead, [&](const SuffixIndex::Match& match) { successors.push_back({match.next, 0}); });
+        for (Recycler::Guess& each : successors) each.probability = 1 / float(successors.size());
+      }
+      for (const auto& [token, share] : successors) features_of(token, candidates)[kAfterRunnerUp] += weight * share;
+      votes += successors.empty() ? 0 : weight;
+    }
+    for (size_t at = 0; at < candidates.size(); ++at) {
+      Features& features = candidates[at].features;
+      if (votes) features[kAfterRunnerUp] = std::sqrt(features[kAfterRunnerUp] / votes);
+      features[kRunnersUpAlone] = at >= known;
     }
   }
 };

@@ -63,7 +63,8 @@ class TreeGrower {
 
   // Makes a sequence its first `kept` tokens, and then `tokens`.
   void rewind(int sequence, size_t kept, const std::vector<int>& tokens) {
-    const Sequence& own = sequences_.at(sequence);
+    Sequence& own = sequences_.at(sequence);
+    if (kept < own.tokens().size() || !tokens.empty()) own.rivals = {};
     while (own.tokens().size() > kept) own.memory->index.pop(own.place);
     own.append(tokens);
   }
@@ -129,8 +130,19 @@ class TreeGrower {
             .predictor.learn(predict(context, nodes_[tree].sequence, int(depth)), emitted[tree][depth]);
       }
     }
-    for (size_t tree = 0; tree < roots_; ++tree) sequences_.at(nodes_[tree].sequence).append(emitted[tree]);
+    for (size_t tree = 0; tree < roots_; ++tree) {
+      Sequence& own = sequences_.at(nodes_[tree].sequence);
+      own.append(emitted[tree]), own.rivals = {};
+    }
     std::stable_sort(nodes_.begin(), nodes_.end(), [](const Node& a, const Node& b) { return a.tree < b.tree; });
+    for (size_t row = 0; row < nodes_.size(); ++row) {
+      const Node& node = nodes_[row];
+      Sequence& own = sequences_.at(node.sequence);
+      const bool gave_last_token =
+          node.depth + 1 == int(emitted[node.tree].size()) &&
+          node.context.match(own.tokens(), int(own.tokens().size()) - 1) == node.context.size();
+      if (gave_last_token) own.rivals = guesses[row];
+    }
     // Backwards, so that the likeliest nodes are the newest in a row's running mean.
     for (size_t row = nodes_.size(); row-- > 0;)
       memory_of(nodes_[row]).recycler.record(nodes_[row].context, guesses[row]);
@@ -156,6 +168,7 @@ class TreeGrower {
     int64_t group;
     int place;  // in its index
     Sampling sampling;
+    Recycler::Guesses rivals{};  // of its last token
 
     const std::vector<int>& tokens() const { return memory->index[place]; }
     void append(const std::vector<int>& more) const {
@@ -183,7 +196,9 @@ class TreeGrower {
     const auto [prompt_length, temperature, seed] = own.sampling;
     const auto& [index, recycler, predictor, running] = *own.memory;
     const uint64_t key = stream_key(seed, own.tokens().size() - 1 + depth, Purpose::fixed, 0);
-    return predictor.predict({context, own.place, prompt_length, temperature, key, corpus_.get()}, index, recycler);
+    const auto rivals = depth ? Recycler::Guesses{} : own.rivals;
+    return predictor.predict({context, own.place, prompt_length, temperature, key, corpus_.get(), rivals}, index,
+                             recycler);
   }
 
   Memory& memory_of(const Node& node) { return *sequences_.at(node.sequence).memory; }
