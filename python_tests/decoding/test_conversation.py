@@ -60,6 +60,15 @@ def test_what_another_function_has_cached_is_not_used(change):
     assert (result.tokens, result.cached_tokens) == (greedy(model, prompt, 6), 0)
 
 
+def test_a_rounded_model_keeps_its_cache_until_a_code_changes():
+    model = specops.quantize_model(tiny(), "int4")
+    chat, prompt = first_turn(specops.Decoder(model, None))
+    (same,) = specops.Decoder(model, None).generate([prompt], 6, conversation=chat)
+    assert same.cached_tokens and same.tokens == specops.Decoder(model, None).generate([prompt], 6)[0].tokens
+    model.model.layers[0].self_attn.v_proj.weight.data[-1, -1, -1] ^= 1
+    assert not specops.Decoder(model, None).generate([prompt], 6, conversation=chat)[0].cached_tokens
+
+
 def test_weights_may_change_between_two_turns_of_one_run():
     decoder, chat = specops.Decoder(model := tiny(), None, max_batch=1), specops.Conversation()
 

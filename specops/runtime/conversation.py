@@ -1,5 +1,6 @@
 """A text's cache, kept from one call to the next."""
 
+import math
 import weakref
 from typing import Any
 
@@ -29,9 +30,11 @@ def _fingerprint(session: Session) -> Any:
 
 def _checksum(tensor: Tensor) -> Tensor:
     """It depends on the order of a matrix's rows."""
-    rows = tensor.detach().flatten(0, -2) if tensor.dim() > 1 else tensor.detach().reshape(1, -1)
-    rows = rows.contiguous().view(torch.uint8)
-    is_aligned = rows.numel() and not (rows.shape[1] % 8 or rows.storage_offset() % 8)
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    row = math.prod(tensor.shape[1 if tensor.dtype == torch.int8 else -1 :]) * tensor.element_size()  # int8: its groups
+    width = math.gcd(len(data), math.lcm(row, 8))  # whole words if it can: bytes are widened before they are summed
+    rows = data.view(-1, max(width, 1))
+    is_aligned = len(data) and not (width % 8 or rows.storage_offset() % 8)
     sums = (rows.view(torch.int64) if is_aligned else rows).sum(1)
     return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum()
 
