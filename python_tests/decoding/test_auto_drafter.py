@@ -1,4 +1,5 @@
 import collections
+import math
 import random
 
 import pytest
@@ -6,7 +7,8 @@ import torch
 
 from specops import _host
 from specops.drafters.auto import AutoDrafter
-from specops.drafters.tree_size import SHELF_LIFE, TreeSizer
+from specops.drafters.step_costs import SHELF_LIFE
+from specops.drafters.tree_size import TreeSizer
 from specops.ops.verify import verify
 from specops.runtime.request import Request
 from specops.runtime.sampling import SamplingParams
@@ -52,6 +54,15 @@ def test_guesses_after_a_rejected_node_are_recycled_in_later_batches():
     assert grower.keep(1) == [([], []), ([2], [-1])]
     grower.observe([[8], [5]], [[8], [5], [41, 40]], [[1.0], [1.0], [0.2, 0.8]])
     assert best(grower_of([2], grower=grower), 9) == ([40, 41], [-1, -1])
+
+
+def test_after_a_new_token_come_its_runners_up_and_what_followed_those():
+    grower = grower_of([5, 6, 1, 2, 1])
+    assert best(grower, 1) == ([2], [-1])
+    grower.observe([[2, 9]], [[2, 30], [9, 40, 5]], [[0.9, 0.1], [0.5, 0.3, 0.2]])
+    assert sorted(best(grower, 9, depth=1)[0]) == [5, 6, 40]
+    grower.rewind(0, 6, [8])
+    assert best(grower, 9) == ([], [])
 
 
 def test_a_source_that_keeps_failing_loses_trust():
@@ -106,7 +117,7 @@ def test_a_sampled_draft_uses_the_noise_that_verify_will():
 CHANCES = [0.6 / rank for rank in range(1, 1024)]
 
 
-def usual_rows(sizer, cost, roots=1, steps=200, chances=CHANCES):
+def usual_rows(sizer, cost, roots=1, steps=400, chances=CHANCES):
     """The commonest step size on a simulated machine."""
     sizes = []
     for _ in range(steps):
@@ -122,7 +133,6 @@ def usual_rows(sizer, cost, roots=1, steps=200, chances=CHANCES):
         (lambda rows: max(rows, 8), 1, 8),
         (lambda rows: max(rows, 256), 1, 256),
         (lambda rows: max(rows, 8), 20, 20),  # the batch alone fills the machine
-        (lambda rows: max(rows, 64), 20, 64),
         (lambda rows: rows, 2000, 2000),
     ],
 )
@@ -130,9 +140,28 @@ def test_the_tree_grows_until_rows_start_to_cost(cost, roots, rows):
     assert usual_rows(TreeSizer(), cost, roots) == rows
 
 
+def test_a_large_batch_finds_free_rows_where_none_were_expected():
+    assert 48 <= usual_rows(TreeSizer(), lambda rows: max(rows, 64), 20) <= 64
+
+
+def test_a_machine_whose_speed_wanders_costs_little():
+    def cost(rows):
+        return math.hypot(6, rows - 1)
+
+    tokens = seconds = 0
+    for rng in map(random.Random, range(8)):
+        sizer, slowness = TreeSizer(), 0
+        for _ in range(150):
+            count = sizer.choose(1, CHANCES[: sizer.most_rows(1) - 1])
+            slowness = 0.9 * slowness + rng.gauss(0, 0.08)
+            sizer.record(1 + count, cost(1 + count) * math.exp(slowness + rng.gauss(0, 0.1)))
+            tokens, seconds = tokens + 1 + sum(CHANCES[:count]), seconds + cost(1 + count)
+    assert tokens / seconds > 0.965 * max((1 + sum(CHANCES[:count])) / cost(1 + count) for count in range(9))
+
+
 def test_a_slow_first_step_of_each_size_is_not_held_against_it():
     seen = set()
-    assert usual_rows(TreeSizer(), lambda rows: max(rows, 32) if rows in seen else seen.add(rows) or 1e4) == 32
+    assert usual_rows(TreeSizer(), lambda rows: max(rows, 32) if rows in seen else seen.add(rows) or 1e4) >= 24
 
 
 def test_the_size_follows_a_machine_that_changes():

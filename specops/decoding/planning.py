@@ -14,7 +14,7 @@ from specops.decoding.decoder import Decoder
 from specops.drafters.base import Drafter, Wrapper
 from specops.drafters.head import MAX_CHILDREN
 from specops.drafters.model import ModelDrafter
-from specops.drafters.tree_size import SIZES
+from specops.drafters.step_costs import SIZES
 from specops.runtime.draft import Draft
 from specops.runtime.request import Request
 

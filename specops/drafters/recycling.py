@@ -8,7 +8,7 @@ from torch import Tensor
 from specops import _host
 from specops.controllers._limits import UNLIMITED
 from specops.drafters.base import Drafter, Learnt
-from specops.drafters.tree_size import FREE_ROWS
+from specops.drafters.step_costs import FREE_ROWS
 from specops.ops.sampling import draw_children
 from specops.runtime.draft import Draft
 from specops.runtime.request import Request
