@@ -75,6 +75,13 @@ def test_lookups_spare_the_copy_most_passes_on_a_text_that_repeats(machine):
     assert len({*result.tokens}) < 9 and result.steps < 20 and machine["passes"] < 25
 
 
+def test_the_copy_does_not_decode_past_a_stop_token(machine):
+    model, options = tiny(**WIDE, initializer_range=0.05), dict(temperature=5.0, seed=1)
+    (plain,) = specops.Decoder(model, None).generate([[5]], 12, **options)
+    (result,) = specops.Decoder(model, "self").generate([[5]], 12, stop_tokens=[plain.tokens[1]], **options)
+    assert result.tokens == plain.tokens[:2] and machine["passes"] == 1
+
+
 def test_limits_hold(machine):
     limits = controllers.Controller(lambda step: controllers.Limits(depth=2, nodes=4, budget=5))
     results = specops.Decoder(tiny(**WIDE), "self", controller=limits).generate(BATCH, 12)

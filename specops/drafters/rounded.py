@@ -58,7 +58,9 @@ class Growing:
         while True:
             picks = [max(token, 0) for token in tokens[path[-1]]]  # a row of NaN has none
             self._add(picks, chances[path[-1]])
-            if (path[-1], picks[0]) not in children:
+            if picks[0] in (self.ahead.sampling.stop_tokens or ()):
+                self.ahead.room = 0
+            if (path[-1], picks[0]) not in children or not self.ahead.room:
                 return path
             path.append(children[path[-1], picks[0]])
 
@@ -110,7 +112,7 @@ class QuantizedSelf(TargetDrafter):
     def join(self, requests: Sequence[Request]) -> None:
         super().join(requests)
         for each in requests:
-            sampling = SamplingParams(each.sampling.temperature)
+            sampling = SamplingParams(each.sampling.temperature, stop_tokens=each.sampling.stop_tokens)
             self._ahead[each.index] = Request(
                 each.index, each.tokens.copy(), each.prompt_length, 0, sampling, each.seed, group=each.group
             )
@@ -163,7 +165,7 @@ class QuantizedSelf(TargetDrafter):
         passes, target = self._lookups.sizer, self._sizer
         rows = len(trees) + sum(node.chance > 0.5 for tree in trees for node in tree.nodes)
         growing = [tree for tree in trees if tree.ahead.room and rows < len(trees) + most]
-        if not (passes.known and target.rate):  # until both are timed
+        if not (passes.is_timed and target.rate):  # until both are timed
             return [tree for tree in growing if tree.chance > (0.55 if len(trees) == 1 else 0.9)]
         row_price = target.rate * (target.cost(2 * rows) - target.cost(rows)) / rows  # in tokens
         growing = [tree for tree in growing if tree.chance > row_price]
