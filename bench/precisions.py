@@ -12,7 +12,6 @@ import specops
 from bench import rates
 from bench.figures import figure, rate, speedup
 from specops.cli.prompts import read_prompts
-from specops.runtime.admission import admit
 
 TEXT_TOKENS, TEXTS, ROUNDS = 512, 4, 3
 TYPES = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M")}  # llama.cpp's, for each of our weights
@@ -79,8 +78,8 @@ def kl(subject):
     texts = long_texts(subject)
 
     def our_logits(weights):
-        model = subject.at(weights)
-        return (admit(model).by_itself(model, torch.tensor([text]), use_cache=False).logits[0] for text in texts)
+        session = specops.Session(subject.at(weights))
+        return (session.forward({0: specops.Draft(text)}).logits for text in texts)
 
     def their_logits(kind):
         with subject.worker(kind, TEXT_TOKENS) as worker, tempfile.TemporaryDirectory() as folder:

@@ -114,7 +114,7 @@ class TreeAttention(Paged):
 class RuntimeAttention(TreeAttention):
     """The cache as our runtime has it on a CPU: float32, and head by head within a page."""
 
-    is_invariant: bool = False  # as under quantised weights
+    is_invariant: bool = False  # as under quantised weights, whose cache is bfloat16
 
     page_size = RUNTIME_PAGE_SIZE
     devices = ("cpu",)
@@ -125,10 +125,11 @@ class RuntimeAttention(TreeAttention):
 
     @property
     def slot_bytes(self):
-        return 2 * super().slot_bytes
+        return (1 if self.is_invariant else 2) * super().slot_bytes
 
     def cache(self):
-        return super().cache().float().transpose(1, 2).contiguous().transpose(1, 2)
+        dtype = torch.bfloat16 if self.is_invariant else torch.float32
+        return super().cache().to(dtype).transpose(1, 2).contiguous().transpose(1, 2)
 
     def inputs(self):
         inputs = super().inputs()

@@ -51,8 +51,9 @@ class BlockScores {
 
   void start(const Block& block, int first_head, int heads) {
     block_ = block, first_head_ = first_head, heads_ = heads;
-    const bool may_be_narrow = !args_.is_invariant || (args_.k_cache.type == Dtype::float32 && args_.key_dim % 4 == 0);
-    wide_ = block.rows > kDotRows || !may_be_narrow;
+    const bool fits_in_order = (args_.k_cache.type == Dtype::bfloat16 || args_.k_cache.type == Dtype::float32) &&
+                               !in_pairs_ && args_.key_dim % 8 == 0;
+    wide_ = block.rows > kDotRows || (args_.is_invariant && !fits_in_order);
     width_ = int(round_up(block.rows, kLanes));
     // More rows need that cache for themselves.
     to_first_level_ = block.rows <= 16 && streams_to_first_level();
@@ -202,8 +203,10 @@ class BlockScores {
     const int dim = args_.key_dim, words = query_words();
     const Dtype type = args_.k_cache.type;
     if (!wide_ && args_.is_invariant) {
-      return with_count<kDotRows>(
-          block_.rows, [&](auto rows) { score_in_order<rows()>(queries_, keys, count, dim, ahead, scores_); });
+      return with_count<kDotRows>(block_.rows, [&](auto rows) {
+        (type == Dtype::float32 ? score_in_order<Dtype::float32, rows()>
+                                : score_in_order<Dtype::bfloat16, rows()>)(queries_, keys, count, dim, ahead, scores_);
+      });
     }
     if (!wide_) {
       return with_dtype(type, [&](auto tag) {

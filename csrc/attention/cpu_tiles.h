@@ -53,26 +53,29 @@ __attribute__((noinline)) void score_narrow(const float* queries, const RowList&
   }
 }
 
-// score_narrow with the bits of score_wide, for float32 keys and queries[word * kOuterWidth + row]. The keys are turned
-// to lie along the lanes, so that each sum goes word by word.
-template <int kRows>
-__attribute__((noinline)) void score_in_order(const float* queries, const RowList& keys, int count, int words,
+// score_narrow with the bits of score_wide, for queries[d * kOuterWidth + row] and keys of float32 or bfloat16. The
+// keys are turned to lie along the lanes, so that each sum goes value by value.
+template <Dtype kType, int kRows>
+__attribute__((noinline)) void score_in_order(const float* queries, const RowList& keys, int count, int dim,
                                               Ahead ahead, float* scores) {
-  constexpr int kVectors = lesser(3, (kRegisters - 6) / kRows), kKeys = kVectors * kLanes;
+  constexpr int kVectors = lesser(3, (kRegisters - 7) / kRows), kKeys = kVectors * kLanes;
+  constexpr int kBytes = float_bytes(kType), kPerWord = 4 / kBytes, kStep = 4 * kPerWord;
   for (int key = 0; key < count; key += kKeys) {
     Floats sums[kRows][kVectors] = {};
-    for (int word = 0, steps = 0; word < words; word += 4) {
-      for (; steps * words < kKeys * (word + 4); ++steps) ahead.step();
+    for (int d = 0, steps = 0; d < dim; d += kStep) {
+      for (; steps * dim < kKeys * (d + kStep); ++steps) ahead.step();
       SPECOPS_UNROLL for (int j = 0; j < kVectors; ++j) {
         const char* const* stored = keys + key + j * kLanes;
         Floats turned[4];
         SPECOPS_UNROLL for (int at = 0; at < 4; ++at) {
-          turned[at] = gather_quads([&](int quad) SPECOPS_INLINE_LAMBDA { return stored[4 * quad + at] + 4 * word; });
+          turned[at] = gather_quads([&](int quad) SPECOPS_INLINE_LAMBDA { return stored[4 * quad + at] + kBytes * d; });
         }
         transpose_quads(turned);
-        SPECOPS_UNROLL for (int at = 0; at < 4 * kRows; ++at) {
-          const Floats query = splat(queries[(word + at / kRows) * kOuterWidth + at % kRows]);
-          multiply_add(sums[at % kRows][j], turned[at / kRows], query);
+        SPECOPS_UNROLL for (int at = 0; at < kStep; ++at) {
+          const Floats values = kPerWord == 1 ? turned[at % 4] : half_of_pairs(Words(turned[at / 2]), at % 2);
+          SPECOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+            multiply_add(sums[i][j], values, splat(queries[(d + at) * kOuterWidth + i]));
+          }
         }
         asm volatile("" ::: "memory");  // reload the queries: keeping them would spill the sums
       }

@@ -180,10 +180,14 @@ def test_invariant_attention_gives_a_node_the_bits_of_its_path(backend, options)
 
 
 @pytest.mark.parametrize(
-    ("dim", "dtype"), [(64, torch.float32), (20, torch.float32), (18, torch.float32), (64, torch.bfloat16)]
+    ("dim", "dtype", "cached"),
+    [
+        *((dim, torch.float32, cached) for dim in (64, 24, 20) for cached in (torch.float32, torch.bfloat16)),
+        (64, torch.bfloat16, torch.bfloat16),
+    ],
 )
-def test_invariant_attention_has_the_same_bits_in_every_tile_shape(backend, threads, dim, dtype):
-    q, caches = 3 * torch.randn(40, 5, dim).to(dtype), torch.randn(2, 1, 150, 5, dim).to(dtype)
+def test_invariant_attention_has_the_same_bits_in_every_tile_shape(backend, threads, dim, dtype, cached):
+    q, caches = 3 * torch.randn(40, 5, dim).to(dtype), torch.randn(2, 1, 150, 5, dim).to(cached)
 
     def last(rows):
         return ops._invariant_attention(q[-rows:], *caches, ints([[0]]), ints([150 - rows]), ints([0, rows]))

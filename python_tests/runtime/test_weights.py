@@ -34,6 +34,11 @@ def test_the_rounded_model_is_near_the_model_and_our_pass_near_its_own(model_typ
         own, session = logits_of(rounded, prompt), specops.Session(rounded)
         assert least < distance(own, expected) < most
         assert bool(session.runner.bare) == (model_type in FUSED_TYPES)
+        assert distance(session.forward({0: specops.Draft(prompt)}).logits, own) < 0.03
+        assert all(cache.dtype == torch.bfloat16 for cache in session.cache.tensors())
+        session.cache.layers = {
+            at: tuple(map(torch.Tensor.float, caches)) for at, caches in session.cache.layers.items()
+        }
         assert distance(session.forward({0: specops.Draft(prompt)}).logits, own) < 0.005
 
 

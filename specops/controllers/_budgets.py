@@ -112,4 +112,4 @@ def _cache_bytes(model: Any) -> int:
     """Of one token."""
     if (architecture := admit(model).architecture).is_recurrent:
         raise ValueError(f"specmemo counts keys and values, but not {type(model).__name__}'s recurrent states")
-    return sum(layer.cached_values for layer in architecture.layers) * _item_bytes(model)
+    return architecture.token_bytes

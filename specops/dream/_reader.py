@@ -69,6 +69,6 @@ class DreamReader(FeatureReader):
 
     def _run(self, plan: Plan, inputs: Tensor, before: Tensor) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor, block: int) -> Tensor:
-            return plan.attend(AttentionLayer("", block, block, self.network.config.window, 0, 0), q, k, v)
+            return plan.attend(AttentionLayer("", block, block, self.network.config.window, 0), q, k, v)
 
         return self.network(inputs, before, plan.positions, attend)[0]

@@ -243,9 +243,8 @@ class Survey(Pass):
         if options.get("is_causal") is False or {q.shape[::2], k.shape[::2]} != {(1, len(self.plan.tokens))}:
             raise ValueError("its attention is not causal attention from each token to the tokens before it")
         source = next((at for at, (keys, values) in enumerate(self.inputs) if keys is k and values is v), number)
-        size = k[0, :, 0].numel() + (module not in self.runner.latent) * v[0, :, 0].numel()
-        reach, cached = self._reach(attention_mask), size * (source == number)
-        self.found.append(AttentionLayer(self.names[module], number, source, *reach, cached, self.runner.is_quantized))
+        reach = self._reach(attention_mask)
+        self.found.append(AttentionLayer(self.names[module], number, source, *reach, self.runner.is_quantized))
         self.inputs.append((k, v))
         self.runner.layers[module].append(self.found[-1])
         self.cached_window = 0

@@ -31,8 +31,7 @@ class AttentionLayer(NamedTuple):
     source: int  # the layer whose keys and values it reads: itself, unless it shares a cache
     window: int
     chunk: int
-    cached_values: int  # for each token
-    is_invariant: bool = False  # its rows must not change by a bit with the tree around them
+    is_rounded: bool = False  # in a quantised model: it caches bfloat16, and no tree may change a bit of a row
 
 
 class ExpertLayer(NamedTuple):

@@ -115,10 +115,10 @@ class Cache:
         self.sharers -= Counter(pages)
         self.slots.pop(sequence, None)
 
-    def layer(self, number: int, rows: Iterable[Tensor]) -> tuple[Tensor, ...]:
-        """A layer's caches, made on first use to hold such rows."""
+    def layer(self, number: int, rows: Iterable[Tensor], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
+        """A layer's caches, made on first use to hold such rows, by default in their own type."""
         if number not in self.layers:
-            self.layers[number] = tuple(map(self._empty, rows))
+            self.layers[number] = tuple(self._empty(each, dtype) for each in rows)
         return self.layers[number]
 
     def state(self, number: int, shape: Sequence[int]) -> Tensor:
@@ -130,10 +130,10 @@ class Cache:
     def tensors(self) -> list[Tensor]:
         return [cache for caches in self.layers.values() for cache in caches]
 
-    def _empty(self, like: Tensor) -> Tensor:
+    def _empty(self, like: Tensor, dtype: torch.dtype | None) -> Tensor:
         # Head by head within a page, so that attention reads long runs.
         heads, dim = like.shape[-2:]
-        return like.new_empty(self.page_count, heads, PAGE_SIZE, dim).transpose(1, 2)
+        return like.new_empty(self.page_count, heads, PAGE_SIZE, dim, dtype=dtype).transpose(1, 2)
 
     def _take_page(self) -> int:
         if not self.free:

@@ -102,11 +102,12 @@ class Plan:
 
     def attend(self, layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor | int, **options: Any) -> Tensor:
         """Stores the nodes' keys and values, `[T, heads, dim]`, and attends. MLA's values are `v` columns of `k`."""
+        dtype = torch.bfloat16 if layer.is_rounded else None
         if isinstance(v, int):
-            (keys,) = self.cache.layer(layer.source, [k])
+            (keys,) = self.cache.layer(layer.source, [k], dtype)
             stored, values = (k, None, keys, None), keys[..., :v]
         else:
-            keys, values = self.cache.layer(layer.source, [k, v])
+            keys, values = self.cache.layer(layer.source, [k, v], dtype)
             stored = k, v, keys, values  # type: ignore[assignment]
         if layer.source == layer.number:
             ops.kv_append.default(*stored, self.block_table, self.append_at, self.cu_nodes)
@@ -124,7 +125,7 @@ class Plan:
             table, prefix_lens, options["window"], options["keep_first"] = self.view(layer.number, layer.window)
         elif layer.window:
             options["window"] = layer.window
-        attention = ops._invariant_attention if layer.is_invariant else ops.tree_attention
+        attention = ops._invariant_attention if layer.is_rounded else ops.tree_attention
         out, lse = attention.default(q, keys, values, table, prefix_lens, self.cu_nodes, self.mask, **options)
         if self.watcher:
             self.watcher(Attention(self, layer.number, q, keys, lse, options))

@@ -135,7 +135,7 @@ class DFlashDrafter(BlockDrafter):
             is_causal, windows = self.reaches[index]
             own = dataclasses.replace(plan, mask=None) if is_causal else plan
             options = {} if windows is None else {"windows": windows.repeat(len(q) // len(windows) + 1)[: len(q)]}
-            return own.attend(AttentionLayer("", index, index, 0, 0, 0), q, k, v, **options)
+            return own.attend(AttentionLayer("", index, index, 0, 0), q, k, v, **options)
 
         return self.network.block(plan.tokens, plan.positions, attend)
 

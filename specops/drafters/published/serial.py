@@ -114,6 +114,6 @@ def attention_layers(config: Any, modules: Sequence[str]) -> list[AttentionLayer
     kinds = getattr(config, "layer_types", None) or [None] * len(modules)
     window = getattr(config, "sliding_window", None) or 0
     return [
-        AttentionLayer(module, index, index, window if kinds[index] == "sliding_attention" else 0, 0, 0)
+        AttentionLayer(module, index, index, window if kinds[index] == "sliding_attention" else 0, 0)
         for index, module in enumerate(modules)
     ]
