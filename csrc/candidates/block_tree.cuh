@@ -26,34 +26,49 @@ struct RowTile {
     return args.rank ? int(ceil_div(args.k, kRows)) : 1;
   }
 
-  // A warp a vector. All of a thread's loads are in flight before the first is stored.
-  template <Dtype kType>
-  __device__ __forceinline__ void stage(const BlockTree& args, const char* gates, int start) {
-    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-    float values[kPerWarp][kPerLane], gate[kPerLane];
-#pragma unroll
-    for (int i = 0; i < kPerWarp; ++i) {
-      const int vector = i * Block::kWarps + warp, column = vector - kRows;
-      const int token = column < 0 ? previous[vector] : column < args.k ? level.tokens[column] : -1;
-      const char* from = column < 0 ? args.predecessors(greater(token, 0)) : args.successors(greater(token, 0));
-#pragma unroll
-      for (int j = 0; j < kPerLane; ++j) {
-        const int at = start + j * kWarp + lane;
-        values[i][j] = token >= 0 && at < args.rank ? load_float(from, kType, at) : 0;
-      }
-    }
+  // A lane's share of a chunk, as stored, or zeros. Converting a value at once would wait for its load.
+  template <class Word>
+  __device__ __forceinline__ static void load_bits(const char* vector, int start, int end, uint32_t (&bits)[kPerLane]) {
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) {
-      const int at = start + j * kWarp + lane;
-      gate[j] = gates && at < args.rank ? load_float(gates, args.gates.type, at) : 1;
+      const int at = start + j * kWarp + threadIdx.x % kWarp;
+      bits[j] = at < end ? reinterpret_cast<const Word*>(vector)[at] : 0;
     }
+  }
+
+  __device__ __forceinline__ static float value_of(uint32_t bits, Dtype type) {
+    return type == Dtype::float16 ? from_float16(bits) : bit_cast<float>(type == Dtype::bfloat16 ? bits << 16 : bits);
+  }
+
+  // A warp a vector.
+  template <class Word>
+  __device__ __forceinline__ void load_vectors(const BlockTree& args, int start, uint32_t (&bits)[kPerWarp][kPerLane]) {
+#pragma unroll
+    for (int i = 0; i < kPerWarp; ++i) {
+      const int vector = i * Block::kWarps + threadIdx.x / kWarp, column = vector - kRows;
+      const bool is_predecessor = i * Block::kWarps < kRows;
+      const int token = is_predecessor ? previous[vector] : column < args.k ? level.tokens[column] : -1;
+      const FloatRows& table = is_predecessor ? args.predecessors : args.successors;
+      load_bits<Word>(table(greater(token, 0)), start, token < 0 ? 0 : args.rank, bits[i]);
+    }
+  }
+
+  // All of a thread's loads are in flight before the first is used.
+  __device__ __forceinline__ void stage(const BlockTree& args, const char* gates, int start) {
+    uint32_t bits[kPerWarp][kPerLane], gate_bits[kPerLane];
+    const int gate_end = gates ? args.rank : 0;
+    args.gates.type == Dtype::float32 ? load_bits<uint32_t>(gates, start, gate_end, gate_bits)
+                                      : load_bits<uint16_t>(gates, start, gate_end, gate_bits);
+    args.successors.type == Dtype::float32 ? load_vectors<uint32_t>(args, start, bits)
+                                           : load_vectors<uint16_t>(args, start, bits);
 #pragma unroll
     for (int i = 0; i < kPerWarp; ++i) {
 #pragma unroll
       for (int j = 0; j < kPerLane; ++j) {
-        const int at = j * kWarp + lane;
-        const float value = i * Block::kWarps < kRows ? values[i][j] * gate[j] : values[i][j];
-        vectors[i * Block::kWarps + warp][at / 4].values[at % 4] = value;
+        const int at = j * kWarp + threadIdx.x % kWarp;
+        const float gate = i * Block::kWarps < kRows && gates ? value_of(gate_bits[j], args.gates.type) : 1;
+        vectors[i * Block::kWarps + threadIdx.x / kWarp][at / 4].values[at % 4] =
+            value_of(bits[i][j], args.successors.type) * gate;
       }
     }
   }
@@ -65,9 +80,7 @@ struct RowTile {
     const char* gates = args.gates.data ? args.gates(request, depth) : nullptr;
     float products[kColumns] = {};
     for (int start = 0; start < args.rank; start += kChunk) {
-      if (args.successors.type == Dtype::bfloat16) stage<Dtype::bfloat16>(args, gates, start);
-      if (args.successors.type == Dtype::float16) stage<Dtype::float16>(args, gates, start);
-      if (args.successors.type == Dtype::float32) stage<Dtype::float32>(args, gates, start);
+      stage(args, gates, start);
       __syncthreads();
       const int fours = int(ceil_div(lesser(kChunk, args.rank - start), 4));
 #pragma unroll 4

@@ -30,7 +30,7 @@ struct Thread {
     return before;
   }
 
-  static int count_over(const uint32_t* keys, int count, uint32_t key) {
+  __attribute__((noinline)) static int count_over(const uint32_t* keys, int count, uint32_t key) {
     Ints counts{};
     int i = 0, total = 0;
     for (; i + kLanes <= count; i += kLanes) counts -= load<Words>(keys + i) > key;
@@ -122,29 +122,34 @@ class LazyRows {
     return row;
   }
 
+  // Not inlined, as each copy has four unrolled loops.
+  __attribute__((noinline)) void widen(const char* vector, Dtype type, float* to) const {
+    read_row(vector, type, args_.rank, to);
+  }
+
   void score_neighbours(int depth, int previous, float* scores) {
     const int rank = args_.rank, whole = rank / kLanes * kLanes;
-    read_row(args_.predecessors(previous), args_.predecessors.type, rank, query_);
+    widen(args_.predecessors(previous), args_.predecessors.type, query_);
     if (args_.gates.data) {
-      read_row(args_.gates(request_, depth), args_.gates.type, rank, gates_);
+      widen(args_.gates(request_, depth), args_.gates.type, gates_);
       for (int i = 0; i < rank; i += kLanes) store(query_ + i, load(query_ + i) * load(gates_ + i));
     }
+    const auto successor = [&](int column) { return args_.successors(greater(levels_[depth].tokens[column], 0)); };
     with_dtype(args_.successors.type, [&](auto tag) {
       for (int first = 0; first < args_.k; first += 4) {
         const char* vectors[4];
         Floats sums[4] = {};
-        for (int j = 0; j < 4; ++j) {
-          vectors[j] = args_.successors(greater(levels_[depth].tokens[lesser(first + j, args_.k - 1)], 0));
-        }
+        for (int j = 0; j < 4; ++j) vectors[j] = successor(lesser(first + j, args_.k - 1));
         for (int i = 0; i < whole; i += kLanes) {
           SPECOPS_UNROLL for (int j = 0; j < 4; ++j) sums[j] += load(query_ + i) * load_floats<tag()>(vectors[j], i);
         }
         store(scores + first, lane_sums(sums));
-        for (int i = whole; i < rank; ++i) {
-          for (int j = 0; j < 4; ++j) scores[first + j] += query_[i] * load_float(vectors[j], tag(), i);
-        }
       }
     });
+    for (int column = 0; whole < rank && column < args_.k; ++column) {
+      const char* vector = successor(column);
+      for (int i = whole; i < rank; ++i) scores[column] += query_[i] * load_float(vector, args_.successors.type, i);
+    }
   }
 
   const BlockTree& args_;
