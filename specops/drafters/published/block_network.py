@@ -45,7 +45,7 @@ class Convolution:
 class BlockNetwork:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config, self.block_size = checkpoint.layer_config, checkpoint.number("block_size", most=MAX_BLOCK)
-        size, self.eps, self.rotary = config.hidden_size, config.rms_norm_eps, Rotary(checkpoint)
+        self.rotary, size, self.eps = Rotary(checkpoint), config.hidden_size, config.rms_norm_eps
         self.embeddings, self.embedding_scale = embeddings_of(checkpoint), checkpoint.real("input_embedding_scale", 1)
         self.fc = checkpoint.matrix("fc.weight", size, size * len(checkpoint.setting("aux_hidden_state_layer_ids")))
         self.context_norm, self.norm = (checkpoint.tensor(f"{name}.weight", size) for name in ("hidden_norm", "norm"))

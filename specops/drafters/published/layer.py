@@ -10,6 +10,8 @@ from torch.nn import functional
 from specops._library import ops
 from specops.drafters.published.checkpoint import Checkpoint
 
+SETTINGS = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "rms_norm_eps", "hidden_act")
+
 Rotation = tuple[Tensor, Tensor]  # cos and sin, each [T, head_dim]
 
 
@@ -32,6 +34,8 @@ def look_up(table: Tensor, tokens: Tensor) -> Tensor:
 
 def head_dim_of(checkpoint: Checkpoint) -> int:
     config = checkpoint.layer_config
+    if missing := [key for key in SETTINGS if not getattr(config, key, None)]:
+        raise checkpoint.refusal(f"its layers have no {missing[0]}, so they are not like Llama's")
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
@@ -39,8 +43,12 @@ class Rotary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-        module = LlamaRotaryEmbedding(checkpoint.layer_config)
-        if module.rope_type in ("dynamic", "longrope") or 2 * len(module.inv_freq) != head_dim_of(checkpoint):
+        head_dim = head_dim_of(checkpoint)
+        try:
+            module = LlamaRotaryEmbedding(checkpoint.layer_config)
+        except (KeyError, TypeError) as error:
+            raise checkpoint.refusal(f"its rotary embedding is not known: {error}") from None
+        if module.rope_type in ("dynamic", "longrope") or 2 * len(module.inv_freq) != head_dim:
             raise checkpoint.refusal(
                 f"its rotary embedding ({module.rope_type}) is partial, or changes with the length"
             )
