@@ -117,8 +117,7 @@ def of_speculators(folder, target, kind, tokens=VOCABULARY, layers=None, **field
 )
 def test_speculators(kind, fields, target, tmp_path):
     authors = of_speculators(tmp_path, target, kind, **fields)
-    options = dict(top_k=64) if kind == "DSpark" else {}  # its authors rank the whole vocabulary
-    assert_drafts_like(authors, specops.load_drafter(tmp_path, target, tree="chain", **options), target)
+    assert_drafts_like(authors, specops.load_drafter(tmp_path, target, tree="chain"), target)
 
 
 @pytest.mark.parametrize("shift", [-1, 1])

@@ -8,6 +8,7 @@ import torch
 import specops
 from python_tests.decoding.models import VOCABULARY, Recorder, greedy, paths_of, prompts, tiny, tokens_of
 from specops.drafters import Corpus, retrieval
+from specops.drafters.base import NoDrafter
 from specops.drafters.published import merging
 from specops.drafters.shapes import Grown
 
@@ -20,7 +21,7 @@ def model_and_answer():
     return model, greedy(model, PROMPT, LENGTH + 4)
 
 
-class Foresight(specops.Drafter):
+class Foresight(NoDrafter):
     """A chain of the right tokens, or of wrong ones, each at that chance."""
 
     depth = 4

@@ -26,7 +26,7 @@ from specops.runtime.request import Request
 from specops.runtime.sampler import filters, token_bits
 from specops.runtime.transfer import send
 
-TOP_K = 16
+TOP_K = {"dflash": 16, "dflash2": 16, "dspark": MAX_CHILDREN}  # DSpark's authors rank the whole vocabulary
 MAX_RANK = 4096  # as in csrc/candidates
 
 
@@ -90,7 +90,7 @@ class DFlashDrafter(BlockDrafter):
         ]
         self.multiplier = checkpoint.real("output_multiplier", 1) * checkpoint.real("logit_scale", 1)
         self.softcap = checkpoint.real("final_logit_softcapping", 0)
-        top_k = checkpoint.number("selector_top_k", most=MAX_CHILDREN, default=TOP_K) if top_k is None else top_k
+        top_k = checkpoint.number("selector_top_k", most=MAX_CHILDREN, default=TOP_K[kind]) if top_k is None else top_k
         self.top_k = min(whole_number("top_k", top_k, 1, MAX_CHILDREN), self.head.most)
         self.neighbours: dict[str, Tensor] = {}
         self.gate_projection: Tensor | None = None
