@@ -33,7 +33,8 @@ def same(first, second):
 
 
 @pytest.mark.parametrize("model", ["text", "vision"])
-def test_training_saves_steps_and_keeps_the_text(model, command, flags, files, tmp_path):
+def test_training_saves_steps_and_keeps_the_text(model, command, flags, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("specops.drafters.published.loader.WithLookups", lambda alone, _: alone)  # which go by timings
     sampling = ["--max-new-tokens", 12, "--temperature", 0]
     asked = ["--image", files / "images/1.png", "--no-split"] if model == "vision" else []
     generate = ["generate", "--model", files / model, "--prompts", files / "prompts.txt", *asked, *sampling]
