@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from csrc import build_plan
+from specops._library import active_isa
 
 PROBED_BYTES = {"cpu": 256 << 20, "cuda": 2 << 30}
 
@@ -55,11 +56,14 @@ def _buffer(device):
 
 
 @functools.cache
-def _probes():
+def _probes(isa):
+    """Built for the instruction set that our kernels use."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC"]
+        flags = ["-std=c++20", "-O2", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC"]
         source = Path(__file__).with_name("probes.cpp")
-        subprocess.run([*build_plan.cxx(), *flags, source, "-o", f"{folder}/probes.so"], check=True)
+        subprocess.run(
+            [*build_plan.cxx(), *flags, *build_plan.native_isas()[isa], source, "-o", f"{folder}/probes.so"], check=True
+        )
         return ctypes.CDLL(f"{folder}/probes.so")
 
 
@@ -72,7 +76,7 @@ def _of_cpu(device):
     share, flops = buffer.nbytes // threads // 128 * 128, 1_000_000_000
 
     def seconds(name, *arguments):
-        probe = getattr(_probes(), f"probe_{name}")
+        probe = getattr(_probes(active_isa()), f"probe_{name}")
         probe.restype = ctypes.c_double
         return _best(lambda: probe(threads, *arguments))
 
