@@ -71,6 +71,15 @@ def test_a_sync_reads_only_what_is_new_and_a_fork_shares_its_pages():
     assert session.cache.page_count - len(session.cache.free) == in_use + 5
 
 
+def test_a_cache_keeps_its_texts_when_it_grows_into_huge_pages():
+    model, (prompt,) = tiny(), prompts(70)
+    session = Session(model)
+    session.sync({0: prompt[:-1]})
+    session.cache.reserve([100_000])
+    assert not session.cache.tensors()[0].untyped_storage().resizable()  # it is mapped
+    assert_close(session.sync({0: prompt}).logits, model, [prompt])
+
+
 def test_verify_and_commit_decode_a_text():
     model, (text,) = tiny(), prompts(9)
     session, answer = Session(model), greedy(model, text, 3)

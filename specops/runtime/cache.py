@@ -1,6 +1,7 @@
 """A paged KV cache that grows on demand, and the recurrent states beside it. Forks share pages until they write."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from specops.runtime.architecture import Architecture
+from specops.runtime.huge_pages import HUGE_PAGE, in_huge_pages
 from specops.runtime.transfer import send
 
 PAGE_SIZE = 64
@@ -132,8 +134,9 @@ class Cache:
 
     def _empty(self, like: Tensor, dtype: torch.dtype | None) -> Tensor:
         # Head by head within a page, so that attention reads long runs.
-        heads, dim = like.shape[-2:]
-        return like.new_empty(self.page_count, heads, PAGE_SIZE, dim, dtype=dtype).transpose(1, 2)
+        shape, dtype = (self.page_count, like.shape[-2], PAGE_SIZE, like.shape[-1]), dtype or like.dtype
+        is_large = like.is_cpu and math.prod(shape) * dtype.itemsize >= 2 * HUGE_PAGE
+        return (in_huge_pages([shape], dtype)[0] if is_large else like.new_empty(shape, dtype=dtype)).transpose(1, 2)
 
     def _take_page(self) -> int:
         if not self.free:

@@ -1,9 +1,6 @@
 """Gives a model weights of 8 or 4 bits."""
 
-import contextlib
 import copy
-import math
-import mmap
 from typing import Any
 
 import torch
@@ -13,12 +10,12 @@ from torch.overrides import TorchFunctionMode
 from specops._library import ops
 from specops.ops.weights import quantized_shape
 from specops.runtime.admission import admit
+from specops.runtime.huge_pages import in_huge_pages
 from specops.runtime.quantized_layers import QuantizedLinear, is_torchao
 
 BITS = {"int8": 8, "int4": 4}
 KEPT = ("kv_b_proj", "gate", "router")  # our MLA reads the first itself, and a router chooses by small margins
 SAMPLED_TOKENS = {"int8": 2, "int4": 64}  # at 8 bits, the rounding of the inputs is the larger error
-LINE = 64  # bytes
 
 
 def quantize_model(model: Any, weights: str, *, in_place: bool = False, head: str = "int8") -> Any:
@@ -40,7 +37,7 @@ def quantize_model(model: Any, weights: str, *, in_place: bool = False, head: st
     bits = {name: BITS[head if model.get_submodule(name) is lm_head else weights] for name in importance}
     sizes = {name: _matrix(model.get_submodule(name)).shape for name in bits}
     shapes = [quantized_shape(outputs, inputs, bits[name]) for name, (outputs, inputs) in sizes.items()]
-    for name, rounded in zip(bits, _in_huge_pages(shapes), strict=True):
+    for name, rounded in zip(bits, in_huge_pages(shapes, torch.int8), strict=True):
         layer = model.get_submodule(name)
         ops.quantize_weight_out(_matrix(layer).contiguous(), bits[name], importance[name], out=[rounded])
         replacement = QuantizedLinear(rounded, layer.bias, sizes[name][1]).train(layer.training)
@@ -140,13 +137,3 @@ def _with_own_modules(module: Any, copies: dict[nn.Module, nn.Module]) -> Any:
         vars(own).pop("_compiled_call_impl", None)  # bound to the original
         own._modules.update({name: _with_own_modules(child, copies) for name, child in module._modules.items()})
     return copies.get(module)
-
-
-def _in_huge_pages(shapes: list[tuple[int, int, int]]) -> list[Tensor]:
-    """int8 tensors in one mapping, which takes memory as it is written. Huge pages are read faster."""
-    sizes = [math.ceil(math.prod(shape) / LINE) * LINE for shape in shapes]
-    memory = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # a system without them
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    parts = torch.frombuffer(memory, dtype=torch.int8).split(sizes)
-    return [part[: math.prod(shape)].view(shape) for part, shape in zip(parts, shapes, strict=True)]
