@@ -17,6 +17,7 @@ from specops.adapters.transformers._refusals import (
 )
 from specops.decoding import Decoder
 from specops.drafters.model import ModelDrafter
+from specops.drafters.published.loader import format_of_model
 from specops.runtime.architecture import unwrapped
 from specops.runtime.conversation import Conversation
 from specops.runtime.sampling import SamplingParams
@@ -63,7 +64,8 @@ def generate(
         check_token_types(model, input_ids, model_kwargs)
         check_inputs(input_ids, model_kwargs | encoded | {"synced_gpus": model_kwargs["synced_gpus"] or None})
         padding = padding_of(input_ids, model_kwargs.get("attention_mask"), model_kwargs.get("position_ids"))
-        chosen = _choose_decoder(model, drafter, decoder, assistant_model, (tokenizer, assistant_tokenizer))
+        tokenizers = tokenizer, assistant_tokenizer
+        chosen = _choose_decoder(model, generation_config, drafter, decoder, assistant_model, tokenizers)
         with chosen.lock:
             return decode(
                 chosen, input_ids, logits_processor, stopping_criteria, generation_config, padding=padding,
@@ -75,20 +77,31 @@ def generate(
             streamer.end()
 
 
-def _choose_decoder(model: Any, drafter: Any, decoder: Any, assistant: Any, tokenizers: tuple[Any, Any]) -> Decoder:
+def _choose_decoder(
+    model: Any, config: Any, drafter: Any, decoder: Any, assistant: Any, tokenizers: tuple[Any, Any]
+) -> Decoder:
     given = {"drafter": drafter != "auto", "decoder": decoder is not None, "assistant_model": assistant is not None}
+    given["use_mtp"] = bool(config.use_mtp) and drafter != "mtp"
     if sum(given.values()) > 1:
         raise refusal(" together with ".join(name for name in given if given[name]), "pass one of them")
     if tokenizers[1] is not None and (assistant is None or tokenizers[0] is None):
         raise refusal("assistant_tokenizer", "it needs assistant_model and tokenizer")
+    if (kind := config.speculation_type) is not None and (kind != "dflash" or not _is_dflash(assistant)):
+        raise refusal(f"speculation_type={kind!r:.60}", 'it must be "dflash", with such a model as assistant_model')
     if assistant is not None:
-        drafter = ModelDrafter(assistant, tokenizers=None if tokenizers[1] is None else tokenizers)
+        drafter = assistant if tokenizers[1] is None else ModelDrafter(assistant, tokenizers=tokenizers)
+    if config.use_mtp:
+        drafter = "mtp"
     if decoder is None:
         return Decoder(model, drafter, tokenizer=tokenizers[0])
     if not isinstance(decoder, Decoder) or unwrapped(decoder.model) is not model:
         got = "one of another model" if isinstance(decoder, Decoder) else type(decoder).__name__
         raise refusal("decoder", f"it must be a specops.Decoder of this model, got {got}")
     return decoder
+
+
+def _is_dflash(assistant: Any) -> bool:
+    return assistant is not None and str(format_of_model(assistant)).startswith("dflash")
 
 
 def _features_by_row(model: Any, input_ids: Tensor, images: Any) -> list[Tensor] | None:

@@ -16,7 +16,8 @@ HONOURED = (
     "bos_token_id", "eos_token_id", "pad_token_id", "num_return_sequences", "return_dict_in_generate",
     "output_scores", "output_logits", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size",
     "encoder_repetition_penalty", "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty",
-    "remove_invalid_values", "guidance_scale", "watermarking_config", *UNSUPPORTED_FILTERS,
+    "remove_invalid_values", "guidance_scale", "watermarking_config", "use_mtp", "speculation_type",
+    *UNSUPPORTED_FILTERS,
 )  # fmt: skip
 HARMLESS = (
     # They tune transformers' own speed.
