@@ -11,6 +11,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import silu
 
 import specops
 from bench.tiny_models import tiny_model
@@ -126,27 +127,45 @@ def gemma4(folder, model_type="gemma4", clustered=True, **target_options):
     return target, folder, reference
 
 
+def medusa(folder, prefix="", file="model.safetensors", own_heads=True):
+    """Three heads of two blocks. The reference gives each one's log-probabilities from the last hidden state."""
+    blocks = [[torch.nn.Linear(32, 32).requires_grad_(False) for _ in range(2)] for _ in range(3)]
+    heads = [torch.randn(VOCABULARY, 32) / 3 if own_heads else llama().lm_head.weight for _ in blocks]
+    tensors = {f"{prefix}{index}.2.weight": head for index, head in enumerate(heads) if own_heads}
+    for index, own in enumerate(blocks):
+        for layer, block in enumerate(own):
+            tensors |= block.state_dict(prefix=f"{prefix}{index}.{layer}.linear.")
+
+    def reference(hidden):
+        for own, head in zip(blocks, heads, strict=True):
+            yield (head @ functools.reduce(lambda x, block: x + silu(block(x)), own, hidden)).log_softmax(0)
+
+    config = {"medusa_num_heads": 2, "medusa_num_layers": 2, "base_model_name_or_path": "some/model"}
+    return llama(), save(folder, config, tensors | (llama().state_dict() if prefix else {}), file), reference
+
+
 class Watched(Wrapper):
     """Keeps each draft, and the rows that the head read. In its place, it proposes from 0 to 3 right tokens."""
 
     def __init__(self, drafter, answers):
         super().__init__(drafter)
-        self.oracle, self.seen, top = Oracle(answers), [], drafter.head._top
-        drafter.head._top = lambda hidden, *args, **options: self.rows.append(hidden) or top(hidden, *args, **options)
+        self.oracle, self.seen = Oracle(answers), []
+        if hasattr(drafter, "head"):
+            top = drafter.head._top
+            drafter.head._top = lambda hidden, *args, **more: self.rows.append(hidden) or top(hidden, *args, **more)
 
     def propose(self, requests):
         self.rows, trees = [], []
         for request, draft in zip(requests, super().propose(requests), strict=True):
             if draft.tokens:
-                self.seen.append((request.index, request.tokens.copy(), draft, len(self.rows), torch.cat(self.rows)))
+                self.seen.append((request.index, request.tokens.copy(), draft, self.rows))
             right = self.oracle.answers[request.index][len(request.tokens) - request.prompt_length :]
             trees.append(self.oracle.tree(right[: (request.index + request.result.steps) % 4]))
         return trees
 
 
-@torch.no_grad()
-def assert_drafts_as(reference, target, drafter):
-    """In a ragged batch that is joined late, every tree is the one that EAGLE-2's search finds with the reference."""
+def drafts_of(drafter, target):
+    """From a ragged batch that is joined late: the target's output, the text, its room, the draft, the head's rows."""
     answers = tokens_of(specops.Decoder(target, None).generate(PROMPTS, 8))
     watched = Watched(drafter, answers)
     results = specops.Decoder(target, watched, max_batch=2).generate(PROMPTS, 8)
@@ -154,17 +173,27 @@ def assert_drafts_as(reference, target, drafter):
     assert {len(step.path) for result in results for step in result.history} == {1, 2, 3, 4}
     flags = dict(output_hidden_states=True, return_shared_kv_states=True, use_cache=False)
     outputs = [target(torch.tensor([[*each, *answer]]), **flags) for each, answer in zip(PROMPTS, answers, strict=True)]
-    for index, text, draft, depth, rows in watched.seen:
+    return [(outputs[at], text, len(PROMPTS[at]) + 8 - len(text), *rest) for at, text, *rest in watched.seen]
+
+
+def best_paths(scores, room, nodes):
+    return set(sorted((path for path in scores if 0 < len(path) < room), key=scores.get, reverse=True)[: nodes - 1])
+
+
+@torch.no_grad()
+def assert_drafts_as(reference, target, drafter):
+    """Every tree is the one that EAGLE-2's search finds with the reference, from the same hidden states."""
+    for output, text, room, draft, levels in drafts_of(drafter, target):
         scores, level = {(): 0.0}, [((), [])]
-        for _ in range(depth):
+        for rows in levels:
             children = []
             for path, features in level:
-                hidden, logits, feature = reference(outputs[index], [*text, *path], features)
+                hidden, logits, feature = reference(output, [*text, *path], features)
                 torch.testing.assert_close(rows[(rows - hidden).norm(dim=1).argmin()], hidden, atol=3e-4, rtol=0)
                 best, tokens = logits.topk(8)
                 for token, score in zip(tokens.tolist(), best.log_softmax(0).tolist(), strict=True):
                     scores[(*path, token)] = scores[path] + score
                     children.append(((*path, token), [*features, feature[None]]))
             level = sorted(children, key=lambda child: -scores[child[0]])[: SHAPE["width"]]
-        fitting = [path for path in scores if 0 < len(path) < len(PROMPTS[index]) + 8 - len(text)]
-        assert set(paths_of(draft)) == set(sorted(fitting, key=scores.get, reverse=True)[: SHAPE["nodes"] - 1])
+        assert len(levels) >= min(SHAPE["depth"], room - 1)
+        assert set(paths_of(draft)) == best_paths(scores, room, SHAPE["nodes"])
