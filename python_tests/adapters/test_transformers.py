@@ -117,6 +117,7 @@ SAMPLED = [
     dict(output_scores=True, return_dict_in_generate=True, temperature=0.3),
 ]
 TESTED_APART = ["return_dict_in_generate", "bos_token_id", "output_logits", "remove_invalid_values", "eta_cutoff"]
+TESTED_APART += ["use_mtp", "speculation_type"]
 HARMLESS = dict(
     use_cache=False, prefill_chunk_size=4, compile_config=transformers.CompileConfig(), disable_compile=True,
     num_assistant_tokens=2, num_assistant_tokens_schedule="heuristic", assistant_confidence_threshold=0.9,
@@ -128,7 +129,7 @@ HARMLESS = dict(
 REFUSED = dict(
     num_beams=2, penalty_alpha=0.6, dola_layers="high", constraints=[], force_words_ids=[[1]], token_healing=True,
     output_attentions=True, output_hidden_states=True, cache_implementation="quantized", is_assistant=True,
-    use_mtp=True, assistant_early_exit=1, assistant_ensemble_weight=0.5, speculation_type="dflash",
+    assistant_early_exit=1, assistant_ensemble_weight=0.5,
 )  # fmt: skip
 
 
@@ -317,6 +318,9 @@ with torch.no_grad():
         (dict(sampling=SamplingParams(max_tokens=2), pad_token_id=None), "need a pad_token_id"),
         (dict(stopping_criteria=[transformers.EosTokenCriteria(1)], pad_token_id=None), "need a pad_token_id"),
         (dict(drafter=None, assistant_model=MODEL), "drafter together with assistant_model"),
+        (dict(drafter=None, use_mtp=True), "drafter together with use_mtp"),
+        (dict(speculation_type="dflash"), "speculation_type='dflash'"),
+        (dict(speculation_type="dflash", assistant_model=MODEL), "speculation_type='dflash'"),
         (dict(assistant_model=MODEL, assistant_tokenizer=TOKENIZER), "assistant_tokenizer"),
         (dict(decoder="auto"), "a specops.Decoder of this model, got str"),
         (dict(decoder=specops.Decoder(tiny(), None)), "got one of another model"),

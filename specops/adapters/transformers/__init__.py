@@ -17,7 +17,7 @@ from specops.adapters.transformers._refusals import (
 )
 from specops.decoding import Decoder
 from specops.drafters.model import ModelDrafter
-from specops.drafters.published.loader import format_of_model
+from specops.drafters.published.loader import format_of, module_config
 from specops.runtime.architecture import unwrapped
 from specops.runtime.conversation import Conversation
 from specops.runtime.sampling import SamplingParams
@@ -101,7 +101,7 @@ def _choose_decoder(
 
 
 def _is_dflash(assistant: Any) -> bool:
-    return assistant is not None and str(format_of_model(assistant)).startswith("dflash")
+    return assistant is not None and str(format_of(module_config(assistant))).startswith("dflash")
 
 
 def _features_by_row(model: Any, input_ids: Tensor, images: Any) -> list[Tensor] | None:

@@ -30,6 +30,7 @@ class PublishedDrafter(Drafter):
     """A subclass sets `observed_layers` and `depth`, and writes `candidates`."""
 
     depth: int  # the most levels that it drafts
+    reads_only_last = False  # of the target's states, as it has no cache to fill
 
     def __init__(self, checkpoint: Checkpoint, *, tree: str = "best", nodes: int | None = None) -> None:
         self.name, self.tree, self.device = checkpoint.name, tree, checkpoint.target.device
@@ -57,6 +58,9 @@ class PublishedDrafter(Drafter):
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
         for request, rows in zip(requests, states, strict=True):
+            if self.reads_only_last:
+                self._unread[request.index] = len(request.tokens) - 2, rows[-1:].clone()
+                continue
             first = len(request.tokens) - 1 - len(rows)
             start, earlier = self._unread.get(request.index, (first, rows))
             is_after = start < first

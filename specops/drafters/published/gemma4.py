@@ -17,7 +17,6 @@ from specops.runtime.architecture import Architecture, AttentionLayer
 from specops.runtime.cache import Cache
 from specops.runtime.draft import owners_of
 from specops.runtime.plan import Plan
-from specops.runtime.request import Request
 from specops.runtime.runner import Pass, Runner
 from specops.runtime.session import Session
 
@@ -25,7 +24,7 @@ KINDS = ("full_attention", "sliding_attention")
 
 
 class Gemma4Assistant(SerialDrafter):
-    observed_layers, uses_session = (-1,), True
+    observed_layers, uses_session, reads_only_last = (-1,), True, True
 
     def __init__(self, checkpoint: Checkpoint, *, vocab: Sequence[int] | Tensor | None = None, **options: Any) -> None:
         super().__init__(checkpoint, **options)
@@ -51,11 +50,6 @@ class Gemma4Assistant(SerialDrafter):
     @property
     def cache(self) -> Cache:
         return self._cache
-
-    def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
-        """With no cache of its own, it needs only the last."""
-        for request, rows in zip(requests, states, strict=True):
-            self._unread[request.index] = len(request.tokens) - 2, rows[-1:].clone()
 
     def step(self, plan: Plan, before: Tensor) -> tuple[Tensor, Tensor]:
         # Each row stands at its root's position, and sees the prefix and the first slot: all that the target has read.
@@ -87,6 +81,7 @@ class ClusteredHead(ReducedHead):
         if len(order) % count or not torch.equal(order.sort().values, torch.arange(len(order), device=order.device)):
             raise checkpoint.refusal(f"its token_ordering must share all tokens equally among {count} clusters")
         self.members = order.long().view(count, -1)
+        self.most = min(self.most, self.members[: self.chosen].numel())
 
     def _top(self, hidden: Tensor, k: int, **extras: Tensor) -> tuple[Tensor, Tensor]:
         self.options["rows"] = self.members[lm_head_topk(hidden, self.centroids, self.chosen)[0]].flatten(1)

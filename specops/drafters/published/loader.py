@@ -17,6 +17,7 @@ from specops.drafters.published.block_formats import ARCHITECTURES
 from specops.drafters.published.checkpoint import Checkpoint, read_config
 from specops.drafters.published.eagle3 import Eagle3
 from specops.drafters.published.gemma4 import Gemma4Assistant
+from specops.drafters.published.medusa import Medusa
 from specops.drafters.published.merging import WithLookups
 from specops.drafters.published.mtp import Mtp
 from specops.runtime.admission import admit
@@ -37,6 +38,7 @@ FORMATS: dict[str, Callable[..., Any]] = {
     "eagle3": Eagle3,
     "gemma4_assistant": Gemma4Assistant,
     "gemma4_unified_assistant": Gemma4Assistant,
+    "medusa": Medusa,
     "specops-dream": _dream,
 }
 
@@ -55,7 +57,7 @@ def format_of(config: dict[str, Any]) -> str | None:
         return "eagle3"
     if config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
         return str(config["model_type"])
-    return None
+    return "medusa" if "medusa_num_heads" in config else None
 
 
 def _architecture_of(config: dict[str, Any]) -> str:
