@@ -195,5 +195,5 @@ def assert_drafts_as(reference, target, drafter):
                     scores[(*path, token)] = scores[path] + score
                     children.append(((*path, token), [*features, feature[None]]))
             level = sorted(children, key=lambda child: -scores[child[0]])[: SHAPE["width"]]
-        assert len(levels) >= min(SHAPE["depth"], room - 1)
+        assert len(levels) >= min(drafter.depth, room - 1)
         assert set(paths_of(draft)) == best_paths(scores, room, SHAPE["nodes"])
