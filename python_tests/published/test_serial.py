@@ -89,6 +89,16 @@ def test_medusa_drafts_the_likeliest_tree_of_its_heads(layout, tmp_path):
         assert room <= 3 or set(paths_of(draft)) == serial_models.best_paths(scores, room, 12)
 
 
+def test_medusa_ranks_each_request_under_its_own_noise(made):
+    def first_trees(*indices):
+        drafter = Recorder(load_drafter(made("medusa")[1], llama(), tree="chain"))
+        sampling = [specops.SamplingParams(temperature=2.0 + index) for index in indices]
+        specops.Decoder(llama(), drafter).generate([PROMPTS[index] for index in indices], 5, sampling, seed=indices)
+        return [draft.tokens for _, draft in drafter.drafts[: len(indices)]]
+
+    assert first_trees(0, 1, 2) == first_trees(0) + first_trees(1) + first_trees(2)
+
+
 @pytest.mark.parametrize(("name", "generator"), [("deepseek", "MTP"), ("gemma4", "SinglePositionMultiToken")])
 def test_generate_takes_it_as_transformers_does_and_drafts_the_same(name, generator, made, monkeypatch):
     target, source, _ = made(name)

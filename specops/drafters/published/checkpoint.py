@@ -118,7 +118,8 @@ class Checkpoint:
         kind = fields.get("model_type", "qwen3") if isinstance(fields, dict) else None
         if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
             raise self.refusal(f"transformers has no layers of the type {kind!r}, and a checkpoint's code is never run")
-        self._whole("num_hidden_layers", fields.get("num_hidden_layers", 1), 1, MAX_LAYERS)
+        inner = text if isinstance(text := fields.get("text_config"), dict) else fields
+        self._whole("num_hidden_layers", inner.get("num_hidden_layers", 1), 1, MAX_LAYERS)
         try:
             return CONFIG_MAPPING[kind](**fields)
         except Exception as error:  # each of its checks raises a type of its own
