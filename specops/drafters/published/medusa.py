@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from specops.drafters.published.block import TOP_K, BlockDrafter
+from specops.drafters.published.block import BlockDrafter
 from specops.drafters.published.block_network import MAX_BLOCK
 from specops.drafters.published.checkpoint import MAX_LAYERS, Checkpoint
 from specops.drafters.published.layer import linear
@@ -16,6 +16,8 @@ from specops.drafters.published.vocabulary import ReducedHead
 from specops.ops.lm_head import lm_head_topk
 from specops.runtime.plan import Plan
 from specops.runtime.request import Request
+
+TOP_K = 16  # candidates at each depth
 
 
 class Medusa(BlockDrafter):
