@@ -11,7 +11,8 @@ import specops
 
 PACKAGE = Path(specops.__file__).parent
 # Whatever is not named here lies below them all: the ops, and the few-line methods over them.
-LAYERS = ["runtime", "controllers", "drafters", "decoding", "dream pipeline adapters comparison", "cli", "__main__"]
+LAYERS = ["runtime", "controllers", "drafters", "decoding training", "dream pipeline adapters comparison", "cli"]
+LAYERS += ["__main__"]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS, 1) for name in names.split()}
 
 

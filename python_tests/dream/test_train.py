@@ -10,8 +10,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from python_tests.decoding.vision_models import picture, tiny_vision
 from specops.cli import train as cli
-from specops.dream import _storage, _training
 from specops.dream._fitting import windowed_attention
+from specops.training import run
+from specops.training.answers import AnswerFiles
+from specops.training.files import read_tensors, sole_use, write_tensors
 
 
 @pytest.fixture
@@ -25,7 +27,7 @@ def flags(files, tmp_path):
 
 
 def weights_in(folder):
-    return _storage.read_tensors(folder / "model.safetensors", "weights")[0]
+    return read_tensors(folder / "model.safetensors", "specops-dream-weights")[0]
 
 
 def same(first, second):
@@ -51,12 +53,11 @@ def test_training_saves_steps_and_keeps_the_text(model, command, flags, files, t
     assert rates[1] > 1.2 * rates[0]
 
 
-@pytest.mark.parametrize("method", ["AnswerFiles.add", "Run._step"])
-def test_a_stopped_run_resumes_to_the_very_same_weights(method, command, flags, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("owner", "name"), [(AnswerFiles, "add"), (run.Run, "_step")])
+def test_a_stopped_run_resumes_to_the_very_same_weights(owner, name, command, flags, tmp_path, monkeypatch):
     assert command(*flags("--epochs", 2, output="whole"))[0] == 0
-    monkeypatch.setattr(_training, "CHECKPOINT_SECONDS", 0)
-    owner, name = method.split(".")
-    real, calls = getattr(getattr(_training, owner), name), []
+    monkeypatch.setattr(run, "CHECKPOINT_SECONDS", 0)
+    real, calls = getattr(owner, name), []
 
     def interrupted(*arguments):
         calls.append(name)
@@ -64,7 +65,7 @@ def test_a_stopped_run_resumes_to_the_very_same_weights(method, command, flags, 
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(getattr(_training, owner), name, interrupted)
+    monkeypatch.setattr(owner, name, interrupted)
     assert command(*flags("--epochs", 2))[0] == 130 and not (tmp_path / "out/model.safetensors").exists()
     status, _, err = command(*flags("--epochs", 2))
     assert status == 0
@@ -76,8 +77,8 @@ def test_a_stopped_run_resumes_to_the_very_same_weights(method, command, flags, 
 KILLED_IN_A_WRITE = """
 import os, sys
 from specops.cli.main import main
-from specops.dream import _training
-_training.CHECKPOINT_SECONDS, writes = 0, []
+from specops.training import run
+run.CHECKPOINT_SECONDS, writes = 0, []
 os.fsync = lambda file: writes.append(file) or (len(writes) == 5 and os.kill(os.getpid(), 9))
 main(sys.argv[1:])
 """
@@ -127,11 +128,11 @@ def test_a_finished_run_is_neither_repeated_nor_replaced(command, flags, files, 
 
 def test_two_runs_can_share_only_answers_that_are_finished(command, flags, tmp_path):
     sharing = flags("--answers", tmp_path / "out", output="second")
-    with _training.sole_use(tmp_path / "out"):
+    with sole_use(tmp_path / "out"):
         assert "is in use by another" in command(*flags())[2]
         assert "is in use by another" in command(*sharing)[2]
     assert command(*flags())[0] == 0
-    with _training.sole_use(tmp_path / "out"):
+    with sole_use(tmp_path / "out"):
         assert command(*sharing)[0] == 0
 
 
@@ -170,7 +171,7 @@ def test_a_flipped_bit_in_a_stored_file_is_refused_by_name(name, command, flags,
     for at in [*range(0, header_end, 97), *range(header_end + 8, len(whole), len(whole) // 40)]:
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :])
         with pytest.raises(ValueError, match=name):
-            _storage.read_tensors(path, name.partition("-")[0].removesuffix(".safetensors"))
+            read_tensors(path, "specops-dream-" + name.partition("-")[0].removesuffix(".safetensors"))
     status, _, err = command(*flags(model="text"))
     assert status == 1 and f"{name} is damaged: its checksum is wrong. Remove it" in err
     path.unlink()
@@ -181,9 +182,9 @@ def test_a_flipped_bit_in_a_stored_file_is_refused_by_name(name, command, flags,
 @pytest.mark.parametrize("change", [{"0.tokens": 1 << 40}, {"0.likely": -9}, {"0.inner": None}])
 def test_answers_that_training_cannot_use_are_refused_whatever_their_checksum(change, command, flags, tmp_path):
     assert command(*flags("--epochs", 0, model="text"))[0] == 0
-    tensors, fields = _storage.read_tensors(path := tmp_path / "out/answers-000000.safetensors", "answers")
+    tensors, fields = read_tensors(path := tmp_path / "out/answers-000000.safetensors", "specops-dream-answers")
     tensors = {name: each + change.get(name, 0) for name, each in tensors.items() if change.get(name, 0) is not None}
-    _storage.write_tensors(path, "answers", tensors, **fields)
+    write_tensors(path, "specops-dream-answers", tensors, **fields)
     status, _, err = command(*flags("--epochs", 0, model="text"))
     assert status == 1 and f"{path} is damaged" in err
 

@@ -59,9 +59,9 @@ COMMANDS = {
     ),
     "train": Command(
         "fit a drafter to a model",
-        "Fit a DREAM drafter to a model, on the model's own answers. If it is stopped, the same command resumes it.",
+        "Fit a DREAM or DSpark drafter to a model, on its own answers. If it is stopped, the same command resumes it.",
         [
-            "--model ./model --prompts questions.jsonl --output drafter",
+            "--kind dspark --model ./model --prompts questions.jsonl --output drafter",
             "--model ./vision-model --prompts prompts.txt --images photos --no-split --output drafter",
         ],
         arguments.add_train_arguments,

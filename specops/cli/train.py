@@ -1,68 +1,98 @@
-"""`specops train`: fits a DREAM drafter to a model, on the model's own answers."""
+"""`specops train`: fits a DREAM or a DSpark drafter to a model, on the model's own answers."""
 
 import argparse
+import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from specops._checks import amount, whole_number
 from specops._library import MAX_POSITIONS, MAX_VOCABULARY
 from specops._messages import inert, note
+from specops.cli.arguments import TRAIN_DEFAULTS
 from specops.cli.encoder import Encoder
 from specops.cli.images import find_images, read_image
 from specops.cli.prompts import Prompt, read_prompts
 from specops.decoding import Decoder
-from specops.dream._answers import Answer, Recorder
-from specops.dream._network import Config
-from specops.dream._training import AnswerFiles, Run, Settings, fingerprint, sole_use
+from specops.dream._training import DreamLearner, DreamSettings
 from specops.runtime.loading import check_model_name, load_model
+from specops.training.answers import AnswerFiles, fingerprint
+from specops.training.dspark.learner import DSparkLearner, DSparkSettings
+from specops.training.files import sole_use
+from specops.training.learner import Learner
+from specops.training.run import Run
 
-PROMPTS_AT_ONCE = 32
 MAX_QUESTIONS = 1_000_000
 LINE_SECONDS = 30  # between lines of progress, where there is no terminal to draw a bar on
 
 
 def run(args: argparse.Namespace) -> None:
     # This may take hours, so whatever can be refused is refused first.
-    settings = Settings(
+    _fill_in_defaults(args)
+    make_learner = _learner_for(args)
+    whole_number("--max-new-tokens", args.max_new_tokens, 2, MAX_POSITIONS)
+    amount("--temperature", args.temperature)
+    asked = [*itertools.islice(read_prompts(args.prompts), MAX_QUESTIONS + 1)]
+    check_model_name(args.model, args.device)
+    encoder = Encoder(args.model, raw=args.raw, no_split=bool(args.no_split), room=args.max_new_tokens)
+    if encoder.processor and args.kind == "dspark":
+        raise ValueError(f"--kind dspark is for text-only models, and {args.model} takes images: use --kind dream")
+    asked = _checked(asked, args.images or [], encoder, args.skip_refused)
+    model = load_model(args.model, args.device)
+    learner, recipe = make_learner(model), {"model": fingerprint(model), "prompts and images": _digest(asked)}
+    recipe |= {name: getattr(args, name) for name in ("raw", "no_split", "max_new_tokens", "temperature", "weights")}
+
+    with sole_use(args.output):
+        folder = args.answers or args.output
+        files = AnswerFiles(folder, math.ceil(len(asked) / learner.prompts_at_once), recipe, learner)
+        is_answered, training = not files.missing(), Run(args.output, learner, recipe)
+        if not is_answered:  # once all are there, any number of runs may read them
+            with contextlib.nullcontext() if folder.resolve() == args.output.resolve() else sole_use(folder):
+                _answer(args, model, encoder, asked, files)
+        training.start(answers := files.all())
+        _fit(training)
+    tokens = sum(len(answer.likely) for answer in answers)
+    print(inert(f"{training.done:,} steps on {len(answers):,} answers of {tokens:,} tokens. Wrote {args.output}"))
+
+
+def _fill_in_defaults(args: argparse.Namespace) -> None:
+    own = TRAIN_DEFAULTS[args.kind]
+    for kind, defaults in TRAIN_DEFAULTS.items():
+        for name in defaults:
+            if getattr(args, name) is None:
+                setattr(args, name, own.get(name))
+            elif name not in own:
+                raise ValueError(f"--{name.replace('_', '-')} is for --kind {kind}")
+
+
+def _learner_for(args: argparse.Namespace) -> Callable[[Any], Learner]:
+    """Checks the settings before the model is there."""
+    common = (
         whole_number("--epochs", args.epochs, 0, 10**6),
         whole_number("--batch", args.batch, 1, 10**4),
         amount("--learning-rate", args.learning_rate, 1e-12, 1),
-        args.loss,
-        amount("--inner-weight", args.inner_weight),
         whole_number("--vocab-size", args.vocab_size, 1, MAX_VOCABULARY),
         args.seed,
     )
-    whole_number("--max-new-tokens", args.max_new_tokens, 2, MAX_POSITIONS)
-    amount("--temperature", args.temperature)
-    fraction = amount("--image-fraction", args.image_fraction, most=1)
-    asked = [*itertools.islice(read_prompts(args.prompts), MAX_QUESTIONS + 1)]
-    check_model_name(args.model, args.device)
-    encoder = Encoder(args.model, raw=args.raw, no_split=args.no_split, room=args.max_new_tokens)
-    asked = _checked(asked, args.images, encoder, args.skip_refused)
-    model = load_model(args.model, args.device)
-    config = Config.fitting(model, cross_attention=not args.no_cross_attention, image_fraction=fraction)
-    recipe = {"model": fingerprint(model), "prompts and images": _digest(asked)}
-    recipe |= {name: getattr(args, name) for name in ("raw", "no_split", "max_new_tokens", "temperature")}
-
-    with sole_use(args.output):
-        training, folder = Run(args.output, model, config, settings, recipe), args.answers or args.output
-        files = AnswerFiles(folder, math.ceil(len(asked) / PROMPTS_AT_ONCE), recipe, config)
-        if files.missing():  # once all are there, any number of runs may read them
-            with contextlib.nullcontext() if folder.resolve() == args.output.resolve() else sole_use(folder):
-                _answer(args, model, encoder, asked, files)
-        answers = files.all()
-        _fit(training, answers)
-    tokens = sum(len(answer.inner) for answer in answers)
-    print(inert(f"{training.done:,} steps on {len(answers):,} answers of {tokens:,} tokens. Wrote {args.output}"))
+    if args.kind == "dream":
+        settings = DreamSettings(*common, args.loss, amount("--inner-weight", args.inner_weight))
+        fraction = amount("--image-fraction", args.image_fraction, most=1)
+        options = {"cross_attention": not args.no_cross_attention, "image_fraction": fraction}
+        return functools.partial(DreamLearner, settings=settings, **options)
+    if args.weights and args.device != "cpu":
+        raise ValueError(f"--weights {args.weights} is for a CPU")
+    sizes = whole_number("--block-size", args.block_size, 1, 16), whole_number("--layers", args.layers, 1, 16)
+    name = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
+    return functools.partial(DSparkLearner, settings=DSparkSettings(*common, *sizes), name=name)
 
 
 def _checked(prompts: Sequence[Prompt], folders: Sequence[Path], encoder: Encoder, skip_refused: bool) -> list[Prompt]:
@@ -120,11 +150,12 @@ class Progress:
 def _answer(
     args: argparse.Namespace, model: Any, encoder: Encoder, asked: Sequence[Prompt], files: AnswerFiles
 ) -> None:
-    batches = {n: range(len(asked))[n * PROMPTS_AT_ONCE : (n + 1) * PROMPTS_AT_ONCE] for n in files.missing()}
+    size = files.learner.prompts_at_once
+    batches = {n: range(len(asked))[n * size : (n + 1) * size] for n in files.missing()}
     if not batches:  # another run has just finished them
         return
-    recorder = Recorder(model)
-    decoder = Decoder(model, recorder)
+    recorder = files.learner.recorder()
+    decoder = Decoder(model, recorder, weights=args.weights)
 
     def stream(batch: range) -> Any:
         encoded = (encoder.encode(asked[index]) for index in batch)
@@ -143,12 +174,9 @@ def _answer(
             progress.add(len(batch))
 
 
-def _fit(training: Run, answers: Sequence[Answer]) -> None:
-    progress, losses = Progress("training", training.done, training.steps(answers), "steps"), []
-
-    def report(loss: float) -> None:
-        losses.append(loss)
-        progress.add(1, f", loss {statistics.fmean(losses[-32:]):.3f}")
-
+def _fit(training: Run) -> None:
+    progress, losses = Progress("training", training.done, training.total, "steps"), collections.deque[float](maxlen=32)
     with progress.bar:
-        training.fit(answers, report)
+        for loss in training.fit():
+            losses.append(loss)
+            progress.add(1, f", loss {statistics.fmean(losses):.3f}")

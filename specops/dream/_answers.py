@@ -108,14 +108,6 @@ class Recorder(NoDrafter):
         return Answer(*(column.to("cpu", copy=True) for column in columns))
 
 
-def likeliest_tokens(answers: Sequence[Answer], vocabulary: int, most: int) -> Tensor:
-    """Those to which the target gave the most probability, in the order of their ids."""
-    mass = torch.zeros(vocabulary, dtype=torch.float64)
-    for answer in answers:
-        mass.index_add_(0, answer.likely.clamp(min=0).flatten(), answer.chances.double().flatten())
-    return mass.argsort(descending=True, stable=True)[: min(most, int(mass.count_nonzero()))].sort().values
-
-
 def feature_moments(answers: Sequence[Answer]) -> tuple[Tensor, Tensor]:
     """The mean and the standard deviation of each channel, in the answers themselves."""
     sums, count = torch.zeros(2, answers[0].features.shape[1], dtype=torch.float64), 0

@@ -9,10 +9,10 @@ from torch.nn.functional import scaled_dot_product_attention, smooth_l1_loss
 
 from specops import distill_loss
 from specops.dream._network import Network, normalised
+from specops.training.learner import clip_gradient
 
 LOSSES = ("forward_kl", "reverse_kl", "tv", "top_k")
 NOISE = 0.3  # on the features that it reads, in standard deviations: under the root, they will be its own guesses
-MOST_GRADIENT = 1.0
 
 
 class Example(NamedTuple):
@@ -91,8 +91,7 @@ class Fitter:
 
         self.optimizer.zero_grad()
         total.backward()
-        if not torch.nn.utils.clip_grad_norm_(self.network.parameters(), MOST_GRADIENT).isfinite():
-            raise FloatingPointError(f"the drafter's gradient is not finite, at a loss of {total.item():g}")
+        clip_gradient(self.network, total)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
         return on_tokens.item()

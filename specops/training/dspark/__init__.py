@@ -1,0 +1,1 @@
+"""Fits a small DSpark block drafter, and writes it in the format of `speculators`."""
