@@ -44,7 +44,7 @@ class Decoder:
         max_batch: the most requests that run at once; 256 by default. The others join as these end.
         cache_bytes: the most that the running requests' cache may take. By default, half of the memory that is left.
         weights: "int8" or "int4" decodes `quantize_model`'s copy of the model as it is now, on a CPU. That is faster,
-            and changes the output. A model that is given as `drafter` is rounded likewise.
+            and changes the output. A model or a folder that is given as `drafter` is rounded likewise.
     """
 
     def __init__(
@@ -69,10 +69,9 @@ class Decoder:
             raise TypeError(f"graphs must be True or False, got {graphs!r}")
         if weights is not None:
             model = quantize_model(model, weights)
-            drafter = quantize_model(drafter, weights) if isinstance(drafter, torch.nn.Module) else drafter
         self.model, self.share, self._runner = model, share, admit(model)
         self.lock = threading.RLock()  # held for a whole `generate`, and for each step of a stream
-        self.graphs, self._drafter = Graphs(graphs), make_drafter(drafter, model)
+        self.graphs, self._drafter = Graphs(graphs), make_drafter(drafter, model, weights)
         if controller is not None:
             self._drafter = Controlled(self._drafter, controller)
         for layer in self._drafter.observed_layers:

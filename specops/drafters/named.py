@@ -15,10 +15,12 @@ from specops.drafters.rounded import quantized_self
 NAMED: dict[str | None, type[Drafter]] = {"auto": AutoDrafter, "recycle": RecyclingDrafter, None: NoDrafter}
 
 
-def make_drafter(drafter: Any, target: Any = None) -> Drafter:
+def make_drafter(drafter: Any, target: Any = None, weights: str | None = None) -> Drafter:
     if isinstance(drafter, torch.nn.Module):
         is_published = target is not None and format_of(module_config(drafter))
-        return load_drafter(drafter, target) if is_published else ModelDrafter(drafter)
+        return (
+            load_drafter(drafter, target, weights=weights) if is_published else ModelDrafter(drafter, weights=weights)
+        )
     if isinstance(drafter, Drafter):
         return drafter
     if drafter == "self":
@@ -26,7 +28,7 @@ def make_drafter(drafter: Any, target: Any = None) -> Drafter:
             raise ValueError('"self" needs the target here: pass specops.drafters.quantized_self(model)')
         return quantized_self(target)
     if target is not None and (drafter == "mtp" or _is_place(drafter)):
-        return load_drafter(drafter, target)
+        return load_drafter(drafter, target, weights=weights)
     if drafter not in [*NAMED]:
         raise ValueError(
             'drafter must be "auto", "self", "recycle", "mtp", None, a transformers model, a specops.Drafter, '

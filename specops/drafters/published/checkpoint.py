@@ -95,7 +95,7 @@ class Checkpoint:
         return default if value is None else value
 
     def number(self, key: str, least: int = 1, most: int = MAX_SIZE, default: Any = REQUIRED) -> int:
-        return self._whole(key, self.setting(key, default), least, most)
+        return self.whole(key, self.setting(key, default), least, most)
 
     def real(self, key: str, default: float) -> float:
         try:
@@ -103,7 +103,7 @@ class Checkpoint:
         except ValueError as error:
             raise self.refusal(str(error)) from None
 
-    def _whole(self, what: str, value: Any, least: int, most: int) -> int:
+    def whole(self, what: str, value: Any, least: int, most: int) -> int:
         try:
             return whole_number(what, value, least, most)
         except (TypeError, ValueError) as error:
@@ -119,7 +119,7 @@ class Checkpoint:
         if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
             raise self.refusal(f"transformers has no layers of the type {kind!r}, and a checkpoint's code is never run")
         inner = text if isinstance(text := fields.get("text_config"), dict) else fields
-        self._whole("num_hidden_layers", inner.get("num_hidden_layers", 1), 1, MAX_LAYERS)
+        self.whole("num_hidden_layers", inner.get("num_hidden_layers", 1), 1, MAX_LAYERS)
         try:
             return CONFIG_MAPPING[kind](**fields)
         except Exception as error:  # each of its checks raises a type of its own
@@ -136,7 +136,7 @@ class Checkpoint:
         """The entries of the target's `hidden_states`, from numbers that are `offset` less."""
         if not isinstance(layers, list | tuple) or not 0 < len(layers) <= MAX_LAYERS:
             raise self.refusal(f"the target's layers that it reads must be a list of numbers, got {layers!r:.80}")
-        entries = [self._whole("a layer that it reads", layer, -offset, MAX_LAYERS) + offset for layer in layers]
+        entries = [self.whole("a layer that it reads", layer, -offset, MAX_LAYERS) + offset for layer in layers]
         if max(entries) > self.target.depth:
             raise self._for_another(f"with {max(entries)} layers or more", f"has {self.target.depth}")
         return entries

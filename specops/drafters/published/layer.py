@@ -10,6 +10,7 @@ from torch.nn import functional
 from specops._library import ops
 from specops.drafters.published.checkpoint import Checkpoint
 
+MAX_HEAD_DIM = 512  # as in csrc/attention/checks.h
 SETTINGS = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "rms_norm_eps", "hidden_act")
 
 Rotation = tuple[Tensor, Tensor]  # cos and sin, each [T, head_dim]
@@ -36,7 +37,8 @@ def head_dim_of(checkpoint: Checkpoint) -> int:
     config = checkpoint.layer_config
     if missing := [key for key in SETTINGS if not getattr(config, key, None)]:
         raise checkpoint.refusal(f"its layers have no {missing[0]}, so they are not like Llama's")
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return checkpoint.whole("head_dim", size, 2, MAX_HEAD_DIM)
 
 
 class Rotary:
