@@ -46,7 +46,8 @@ class PublishedDrafter(Drafter):
     def attach(self, session: Session) -> None:
         if _sizes(session.runner.inner) != self._target:
             raise ValueError(f"the drafter {self.name} was loaded for another target, or on another device or type")
-        self._use_graphs = bool(session.graphs and session.graphs.are_used)
+        are_used = bool(session.graphs and session.graphs.are_used)
+        self._use_graphs = are_used and not torch.is_autocast_enabled(self.device.type)
 
     def start(self, requests: Sequence[Request]) -> None:
         self._running, self._unread = {}, {}

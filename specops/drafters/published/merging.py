@@ -58,6 +58,9 @@ class WithLookups(Wrapper):
     def join(self, requests: Sequence[Request]) -> None:
         super().join(requests)
         self.lookups.join(requests)
+        if any(request.group is not None for request in requests):  # earlier texts must not show in their speed
+            self._resting = 0
+            self._trial.clear()
 
     def observe_end(self, request: Request) -> None:
         super().observe_end(request)
