@@ -122,7 +122,6 @@ class DFlashDrafter(BlockDrafter):
         chain = [*range(-1, len(self.masks))]
         blocks = {request.index: ([request.tokens[-1], *self.masks], chain) for request in requests}
         plan = Plan.of(self.passes.cache, blocks, [len(request.tokens) - 1 for request in requests], MAX_POSITIONS)
-        plan = dataclasses.replace(plan, mask=self.sees_block.repeat(len(plan.tokens), 1))
         return self.passes.run(self._read_blocks, plan).view(len(requests), len(chain), -1)
 
     def _store_context(self, plan: Plan, states: Tensor) -> None:
@@ -133,7 +132,7 @@ class DFlashDrafter(BlockDrafter):
     def _read_blocks(self, plan: Plan) -> Tensor:
         def attend(index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             is_causal, windows = self.reaches[index]
-            own = dataclasses.replace(plan, mask=None) if is_causal else plan
+            own = plan if is_causal else dataclasses.replace(plan, mask=self.sees_block.expand(len(q), -1))
             options = {} if windows is None else {"windows": windows.repeat(len(q) // len(windows) + 1)[: len(q)]}
             return own.attend(AttentionLayer("", index, index, 0, 0), q, k, v, **options)
 

@@ -129,7 +129,8 @@ class WithLookups(Wrapper):
         firsts = [*accumulate((1 + len(draft.tokens) for draft in self._drafts), initial=0)]
         rows = [[first + node for node in path] for first, path in zip(firsts, self._paths, strict=False)]
         self.lookups.follow(self._requests, emitted, [[(tokens[row], shares[row]) for row in own] for own in rows])
-        self.sizer.record(self._rows or firsts[-1], perf_counter() - self._began)
+        if self.nodes is None:
+            self.sizer.record(self._rows or firsts[-1], perf_counter() - self._began)
 
 
 def _as_candidates(drafts: Sequence[Draft], device: torch.device) -> Candidates:
