@@ -220,7 +220,7 @@ def test_a_drafter_for_another_target_is_refused_by_name(name, options, reason, 
 
 def test_a_target_without_an_mtp_head_is_refused(tmp_path):
     llama().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=f"{tmp_path} has no MTP head"):
+    with pytest.raises(ValueError, match=f"{tmp_path} has no MTP head$"):
         specops.Decoder(loaded(tmp_path), "mtp")
 
 

@@ -1,6 +1,7 @@
 """The multi-token prediction (MTP) head in the target's own checkpoint: one more of its layers, run by transformers."""
 
 import copy
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,8 @@ def _load(checkpoint: Checkpoint) -> Any:
     try:
         model = MtpModel.from_pretrained(described)
     except Exception as error:  # of many types, for a model that has no such head
-        reason = f"{' '.join(str(error).split()):.300}"
-        raise checkpoint.refusal(f"{target.name_or_path} has no MTP head in safetensors ({reason})") from error
+        cause = "" if "weights are missing" in str(error) else f" that can be read: {textwrap.shorten(str(error), 200)}"
+        raise checkpoint.refusal(f"{target.name_or_path} has no MTP head{cause}") from error
     # A graph must read no tensor of the target's that may be moved.
     model.embed_tokens, model.shared_head, model.rotary_emb = None, None, copy.deepcopy(model.rotary_emb)
     return model.to(target.device).eval()
