@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import importlib.util
 import itertools
@@ -88,6 +89,7 @@ def on_gpu(op, *args, **kwargs):
 @contextlib.contextmanager
 def patching_once():
     """The interpreter patches all of Triton's language anew at each call of a function, which is most of its time.
+    Much of the rest goes on a table of types, and on looking for overflows that it reports only when debugging.
 
     This also mends its bfloat16, and the `tl.condition` of Triton 3.6's, which is always true.
     """
@@ -105,8 +107,15 @@ def patching_once():
             modules.add(function.__module__)
             return patch(function)
 
+    builder, numpy_type = interpreter.interpreter_builder, functools.cache(interpreter._get_np_dtype)
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    def find_numpy_type(dtype):
+        return numpy_type(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
+
     with (
-        mock.patch.object(interpreter, "_patch_lang", patch_if_new),
+        mock.patch.multiple(interpreter, _patch_lang=patch_if_new, _get_np_dtype=find_numpy_type),
+        mock.patch.object(builder, "options", options),
         mock.patch.object(tl.condition, "__bool__", lambda each: bool(each.condition), create=True),
         bfloat16.as_on_a_gpu(),
     ):

@@ -1,7 +1,10 @@
+import atexit
 import gc
 import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or the workers' idle threads spin on each other's cores
+gc.set_threshold(50_000)  # at the usual 700, a quarter of each import is the collector's
+atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 import pytest
 import torch
@@ -75,17 +78,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(wanted, items)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection spends a second on the tests themselves
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # or Triton reports its objects as leaked
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Or each full collection spends a second on the tests themselves, and on all that earlier ones have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    # With no GPU, `torch.manual_seed` formats a traceback for each kind of device, which outlasts many a test.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture

@@ -1,18 +1,17 @@
 """torch's private names are used in one corner, which only tracing loads."""
 
 import ast
+import contextlib
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from python_tests.compilers import first_use
+from python_tests.forking import ROOT, Python
 from specops.ops._compiler import overlaps
 
-ROOT = Path(__file__).resolve().parents[2]
 EAGER_CALLS = """
 from python_tests.ops.every_form import FORMS, call_of
 from python_tests.ops.loss_cases import example, with_gradients
@@ -22,10 +21,11 @@ with_gradients(specops.distill_loss, example(), torch.ones(3))
 """
 
 
-def python(*arguments):
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+@pytest.fixture(scope="module")
+def python():
+    """Runs a process in which specops has not been imported."""
+    with contextlib.closing(Python("import torch")) as python:
+        yield python.run
 
 
 def is_private(name):
@@ -66,7 +66,7 @@ def test_the_search_finds_each_way_to_a_private_name(source):
     assert list(private_names(source))
 
 
-def test_what_importing_and_eager_calls_load_has_no_private_name():
+def test_what_importing_and_eager_calls_load_has_no_private_name(python):
     listing = "print(*(m.__file__ for n, m in sys.modules.items() if n.partition('.')[0] == 'specops'), sep='\\n')"
     paths = python("-c", f"import sys, torch, specops\n{EAGER_CALLS}{listing}").splitlines()
     assert str(ROOT / "specops/ops/_table.py") in paths
@@ -74,7 +74,7 @@ def test_what_importing_and_eager_calls_load_has_no_private_name():
     assert {path: found for path in paths if (found := list(private_names(Path(path).read_text())))} == {}
 
 
-def test_a_mode_that_only_watches_does_not_load_the_corner():
+def test_a_mode_that_only_watches_does_not_load_the_corner(python):
     code = """
 import sys
 from torch.utils.flop_counter import FlopCounterMode
@@ -97,7 +97,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("use", [use.__name__ for use in first_use.USES])
-def test_the_first_use_in_a_process_needs_no_call(use, saved):
+def test_the_first_use_in_a_process_needs_no_call(python, use, saved):
     python("-m", first_use.__name__, use, saved)
 
 
@@ -108,7 +108,7 @@ def test_the_first_use_in_a_process_needs_no_call(use, saved):
         ("torch._dynamo.output_graph", "module.OutputGraph", "add_graph_finalizer"),
     ],
 )
-def test_without_a_private_name_eager_calls_work_and_compiling_says_what_is_missing(module, owner, name):
+def test_without_a_private_name_eager_calls_work_and_compiling_says_what_is_missing(python, module, owner, name):
     code = f"""
 import importlib, torch, torch._dynamo
 module = importlib.import_module("{module}")

@@ -4,6 +4,7 @@ MODULE has `COMPILED`, the cases by name, and `launches(arch, **case)`. This nee
 tests import Triton with its interpreter on.
 """
 
+import functools
 import importlib
 import inspect
 import json
@@ -52,6 +53,7 @@ def rounds_before_exp2(ptx):
     return not exponents & set(re.findall(r"\b(?:fma\.rn|sub)\.f32\s+(%\w+)", ptx))
 
 
+@functools.cache
 def dump(kernel, option):
     import triton
 

@@ -9,7 +9,7 @@ import specops
 from python_tests.backends import on_gpu
 from python_tests.decoding.models import Oracle, greedy, prompts, tiny, tokens_of
 from python_tests.gpu import layer_cases
-from python_tests.gpu.tritons import Triton, needs_triton
+from python_tests.gpu.tritons import needs_triton
 from specops.runtime import fused
 from specops.runtime.architecture import FUSED_TYPES
 
@@ -100,7 +100,7 @@ def test_the_layer_kernels_fit(triton):
         assert (kernel["16-byte loads"] and kernel["registers"] <= 64) or case[1].startswith("odd"), case
 
 
-def test_nothing_compiles_after_the_first_token():
+def test_nothing_compiles_after_the_first_token(newest_triton):
     """While the batch shrinks, and its trees take every size."""
-    for counts in Triton().run("python_tests.gpu.streamed"):
+    for counts in newest_triton.run("python_tests.gpu.streamed"):
         assert counts["before"] >= 4 and not counts["late"] and counts["captures"] >= 1, counts

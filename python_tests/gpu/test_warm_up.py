@@ -4,13 +4,11 @@ import pytest
 import torch
 
 import specops
-from python_tests.gpu.tritons import Triton, needs_triton
 from specops.ops._table import triton_watcher
 
 
-@needs_triton
-def test_no_listed_size_compiles_afterwards():
-    [counts] = Triton().run("python_tests.gpu.warmed")
+def test_no_listed_size_compiles_afterwards(newest_triton):
+    [counts] = newest_triton.run("python_tests.gpu.warmed")
     assert counts["later"] == 0
     assert counts["warming"] > 0
     assert counts["ready"] == counts["alone"] + counts["warming"]

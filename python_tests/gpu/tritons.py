@@ -3,13 +3,11 @@
 import importlib.util
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from python_tests.forking import ROOT, Python
+
 OLDEST = ROOT / "build" / "triton-oldest"  # `make test` installs it
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
@@ -18,13 +16,20 @@ needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, re
 SHARED_KB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY = 512  # columns, on sm_100
 
+# The cases' modules import pytest. The key of Triton's cache is a hash of its 500 MB library.
+PREAMBLE = "import pytest, torch, specops, triton; triton.runtime.cache.triton_key()"
+
 
 class Triton:
     def __init__(self, folder=None):
-        self.environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         self.is_oldest = folder is not None
         if folder:
-            self.environment["PYTHONPATH"] = str(folder)
+            environment["PYTHONPATH"] = str(folder)
+        self.python = Python(PREAMBLE, environment)
+
+    def close(self):
+        self.python.close()
 
     def names(self, cases, arch, sampled):
         """The oldest compiles every case for each family of chips. The newest, which is slower, gets a sample."""
@@ -32,10 +37,7 @@ class Triton:
 
     def run(self, module, *arguments):
         """Runs a module with the interpreter off, and gives the JSON on each line that it prints."""
-        command = [sys.executable, "-m", module, *arguments]
-        done = subprocess.run(command, env=self.environment, cwd=ROOT, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return list(map(json.loads, done.stdout.splitlines()))
+        return list(map(json.loads, self.python.run("-m", module, *arguments).splitlines()))
 
     def compile(self, cases, arch, names):
         """For each of these names in the module `cases`, what the compiler made of each launch."""
