@@ -6,6 +6,9 @@ PARALLEL := --numprocesses=2 --dist=worksteal
 BIN := .venv/bin
 NATIVE := $(shell find bench csrc examples python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
+# Or each of the tests' processes compiles its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: build demo quick test peers install-check lint format bench gpu
 
 build: .venv/packages

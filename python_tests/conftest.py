@@ -1,10 +1,10 @@
 import atexit
+import collections
 import gc
+import hashlib
 import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or the workers' idle threads spin on each other's cores
-gc.set_threshold(50_000)  # at the usual 700, a quarter of each import is the collector's
-atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 import pytest
 import torch
@@ -24,15 +24,18 @@ SLOW_FILES = (
     "ops/test_verify_exact", "ops/test_verify_law", "published/test_serial", "training/",
 )  # fmt: skip
 SLOW_WORDS = "_law", "audit", "200_steps"
+QUICK_CASES = 3  # of each test, but for the ops' own
 
 
 def pytest_addoption(parser):
     parser.addoption("--backends", help="run only the shared suite, on these back ends: e.g. cuda, or avx2,triton")
-    parser.addoption("--quick", action="store_true", help="leave out the slow tests, and all back ends but this CPU's")
+    parser.addoption("--quick", action="store_true", help="only quick tests and a few cases, on this CPU's back end")
     parser.addoption("--needs-gpu", action="store_true", help="run only the tests that are skipped with no GPU")
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # at the usual 700, a quarter of each import is the collector's
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
     config.addinivalue_line("markers", "large: too slow for the interpreter, the shim and the reference")
     config.addinivalue_line("markers", "family(op): the op under test, which decides the back ends")
     config.addinivalue_line("markers", "ops(names): runs for each `op` of these, on its own native back ends")
@@ -74,8 +77,20 @@ def pytest_collection_modifyitems(config, items):
             return fits and (not chosen or name in chosen.split(","))
         return not chosen and ("shim" in item.fixturenames) == backends.SANITIZED
 
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    kept = set(sampled(filter(wanted, items)) if config.getoption("--quick") else filter(wanted, items))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def sampled(items):
+    """A few cases of each test, picked by a hash so that the tests try different models. The ops keep all theirs."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        conditions = len(list(item.iter_markers("skipif")))  # or cases that need a GPU would take the others' places
+        cases[item.path, item.originalname, conditions].append(item)
+    for (path, *_), own in cases.items():
+        own.sort(key=lambda item: hashlib.sha256(item.name.encode()).digest())
+        yield from own if path.parent.name == "ops" else own[:QUICK_CASES]
 
 
 @pytest.fixture(scope="module", autouse=True)
