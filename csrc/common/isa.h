@@ -29,10 +29,12 @@ void with_isa(Kernel kernel) {
 #elif defined(__x86_64__)
     case Isa::avx512:
       return kernel(std::integral_constant<Isa, Isa::avx512>());
-    case Isa::avx2:
-      return kernel(std::integral_constant<Isa, Isa::avx2>());
-    default:
+#ifndef SPECOPS_EMULATE_AVX512  // the sanitized build has no SSE2
+    case Isa::sse2:
       return kernel(std::integral_constant<Isa, Isa::sse2>());
+#endif
+    default:
+      return kernel(std::integral_constant<Isa, Isa::avx2>());
 #else
     default:
       return kernel(std::integral_constant<Isa, Isa::neon>());

@@ -16,7 +16,7 @@ SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize
 
 
 def build():
-    compiler = [*build_plan.cxx(), *build_plan.cxx_flags("-O1"), "-g1", *SANITIZERS, "-DSPECOPS_CUDA"]
+    compiler = [*build_plan.cxx(), *build_plan.cxx_flags("-Og"), "-g1", *SANITIZERS, "-DSPECOPS_CUDA"]
     compiler += ["-DSPECOPS_EMULATE_AVX512", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-Wno-unknown-pragmas"]
     plan = build_plan.Plan(HERE.parents[1] / "build" / "sanitized")
     ops = [source for source in build_plan.op_sources() if source.name != "device.cpp"]
@@ -27,10 +27,8 @@ def build():
     isas = dict(build_plan.native_isas())
     if "avx512" in isas:
         isas["avx512"] = [*isas["avx2"], "-DSPECOPS_PORTABLE_LANES"]
-    # SSE2 is there only to be linked. It comes last, so that the linker keeps the others' inline functions.
-    unused = {"sse2": isas.pop("sse2")} if "sse2" in isas else {}
+        del isas["sse2"]
     plan.compile_cpu_kernels(compiler, isas)
-    plan.compile_cpu_kernels([*build_plan.cxx(), *build_plan.cxx_flags("-O0")], unused)
     return plan.link(build_plan.cxx(), [*build_plan.torch_link_flags(), *SANITIZERS], "_ops.so")
 
 
