@@ -157,6 +157,8 @@ def test_a_model_drafts_from_its_own_stored_answers(run, path):
         (["corpus", "a.txt", "--output", "a.txt"], "a.txt exists and is not a corpus, so it is not replaced"),
         (["generate", "Hi", "--corpus", "a.txt"], "a.txt is not a file from `specops corpus`, which makes one"),
         (["generate", "Hi", "--corpus", "a.txt", "--drafter", "recycle"], "cannot take --corpus"),
+        (["generate", "Hi", "--weights", "int8", "--drafter", "self"], "pass only one"),
+        (["generate", "Hi", "--match", "text", "--drafter", "self"], "--match is for a draft model"),
     ],
 )
 def test_bad_arguments_are_refused_and_nothing_is_written(run, path, arguments, message):

@@ -92,7 +92,9 @@ def test_limits_hold(machine):
 def test_what_it_cannot_draft_for_is_refused_by_name():
     with pytest.raises(ValueError, match="it has recurrent layers"):
         specops.Decoder(tiny("bamba"), "self")
-    with pytest.raises(ValueError, match="is quantised already"):
+    with pytest.raises(ValueError, match=r'"self" drafts with a 4-bit copy .* is quantised already'):
+        specops.Decoder(specops.quantize_model(tiny(**WIDE), "int8"), "self")
+    with pytest.raises(ValueError, match="pass only one"):
         specops.Decoder(tiny(**WIDE), "self", weights="int8")
     with pytest.raises(ValueError, match=r"pass specops\.drafters\.quantized_self"):
         drafters.retrieval(drafters.Corpus(BATCH), "self")

@@ -1,12 +1,14 @@
 """Models with weights of 8 and 4 bits."""
 
 import copy
+import gc
 import weakref
 
 import pytest
 import torch
 
 import specops
+from bench.tiny_models import tiny_model
 from python_tests.decoding.models import prompts, tiny, tokens_of
 from specops import drafters, reference
 from specops.dream import DreamDrafter
@@ -84,16 +86,55 @@ def test_the_users_model_is_left_as_it_was_and_its_hooks_still_count():
     assert torch.equal(torch.get_rng_state(), state)
     decoder.generate([prompt], 4)
     assert distance(logits_of(decoder.model, prompt), expected) < 0.3
-    assert decoder.model.model.embed_tokens.weight is model.lm_head.weight
+    decoder.model.half().generation_config.repetition_penalty = 1.7
+    assert model.generation_config.repetition_penalty != 1.7
     assert [*model.modules()] == modules and not any(module._forward_pre_hooks for module in modules)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert torch.equal(logits_of(model, prompt), expected)
 
 
+def test_the_copy_keeps_the_weights_of_its_moment_and_cannot_be_saved(tmp_path):
+    model, (prompt,) = tiny(), prompts(7)
+    expected = logits_of(rounded := specops.quantize_model(model, "int8"), prompt)
+    model.load_state_dict(tiny(seed=1).state_dict())
+    assert torch.equal(logits_of(rounded, prompt), expected)
+    with pytest.raises(ValueError, match="save the original"):
+        rounded.save_pretrained(tmp_path)
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_tied_head_is_rounded_though_the_embedding_reads_its_type(in_place):
+    rounded = specops.quantize_model(tiny("gemma2", tie_word_embeddings=True), "int8", in_place=in_place)
+    assert isinstance(rounded.lm_head, QuantizedLinear)
+
+
+def test_sharp_attention_is_admitted_with_its_16_bit_cache():
+    model = tiny_model("gemma4_text")
+    session = specops.Session(specops.quantize_model(model, "int8"))
+    session.sync({0: [1, 2, 3]})
+    cached = sum(each[0, 0].nbytes for each in session.cache.tensors())
+    assert cached == session.architecture.token_bytes == specops.Session(model).architecture.token_bytes // 2
+
+
+def test_a_rounded_hybrid_does_not_magnify_what_a_tree_changes():
+    rounded, (prompt,) = specops.quantize_model(tiny("qwen3_5_text", initializer_range=0.1), "int8"), prompts(200)
+    plain, tree = specops.Session(rounded), specops.Session(rounded)
+    expected = torch.cat([plain.sync({0: prompt[:end]}).logits for end in range(1, 201)])
+    torch.testing.assert_close(tree.forward({0: specops.Draft(prompt)}).logits, expected, atol=1e-3, rtol=0)
+
+
 def test_in_place_lets_go_of_each_matrix_and_gives_the_same_weights():
     model = tiny()
-    expected, old = specops.quantize_model(model, "int4"), weakref.ref(model.model.layers[0].mlp.up_proj.weight)
-    assert specops.quantize_model(model, "int4", in_place=True) is model and old() is None
+    expected = specops.quantize_model(model, "int4")
+    gc.collect()
+    old = weakref.ref(model.model.layers[0].mlp.up_proj.weight.untyped_storage())
+    assert old() is not None
+    gc.disable()  # a cycle would hold every matrix until the end
+    try:
+        assert specops.quantize_model(model, "int4", in_place=True) is model and old() is None
+    finally:
+        gc.enable()
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=0, rtol=0)
     layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
     assert [layer.weight.shape[2] for layer in layers] == [18] * 14 + [34]  # the head keeps 8 bits
@@ -116,7 +157,7 @@ def test_what_cannot_be_rounded_is_refused_with_the_cause():
     for model, message in [
         (rounded, "q_proj is quantised already"),
         (replaced, "the forward of model has been replaced"),
-        (peft.get_peft_model(tiny(), peft.LoraConfig()), "Merge its adapters"),
+        (peft.get_peft_model(tiny(), peft.LoraConfig()), "merge_and_unload"),
         (tiny("mixtral", intermediate_size=48, num_key_value_heads=2), "not in plain linear layers, such as .*experts"),
         (tiny().to("meta"), "these weights are for a CPU"),
     ]:
@@ -124,6 +165,9 @@ def test_what_cannot_be_rounded_is_refused_with_the_cause():
             specops.Decoder(model, weights="int8")
     with pytest.raises(ValueError, match='weights must be "int8" or "int4", got 4'):
         specops.Decoder(tiny(), weights=4)
+    with pytest.raises(ValueError, match=r"the draft model: .* not in plain linear layers"):
+        specops.Decoder(tiny(), tiny("mixtral", intermediate_size=48, num_key_value_heads=2), weights="int8")
+    assert specops.Decoder(tiny(), rounded, weights="int4")._drafter._runner.model is rounded
     with pytest.raises(TypeError, match="takes no weights"):
         drafters.searched_layers(tiny(), weights="int4")
     with pytest.raises(ValueError, match="cannot learn through a quantised head"):

@@ -16,6 +16,10 @@ NAMED_DRAFTERS = {"auto": "auto", "recycle": "recycle", "none": None}
 def check_drafter_flags(names: Sequence[str], args: argparse.Namespace) -> None:
     if all(name in NAMED_DRAFTERS for name in names) and (args.vocab or args.match):
         raise ValueError("--vocab and --match are for a draft model: name one with --drafter")
+    if args.match and all(name in (*NAMED_DRAFTERS, "self") for name in names):
+        raise ValueError("--match is for a draft model with another tokenizer: name one with --drafter")
+    if args.weights and "self" in names:
+        raise ValueError("--drafter self gives the unrounded text, and --weights changes it: pass only one")
     if args.vocab_size is not None and not args.vocab:
         raise ValueError("--vocab-size needs --vocab")
     if args.corpus and "recycle" in names:

@@ -44,7 +44,7 @@ class Decoder:
         max_batch: the most requests that run at once; 256 by default. The others join as these end.
         cache_bytes: the most that the running requests' cache may take. By default, half of the memory that is left.
         weights: "int8" or "int4" decodes `quantize_model`'s copy of the model as it is now, on a CPU. That is faster,
-            and changes the output. A model or a folder that is given as `drafter` is rounded likewise.
+            and changes the output. A model or a name as `drafter` is rounded likewise, but no `Drafter` is.
     """
 
     def __init__(
@@ -68,6 +68,8 @@ class Decoder:
         if not isinstance(graphs, bool):
             raise TypeError(f"graphs must be True or False, got {graphs!r}")
         if weights is not None:
+            if drafter == "self":
+                raise ValueError('"self" gives the unrounded text, and weights= changes it: pass only one')
             model = quantize_model(model, weights)
         self.model, self.share, self._runner = model, share, admit(model)
         self.lock = threading.RLock()  # held for a whole `generate`, and for each step of a stream

@@ -74,7 +74,7 @@ class ModelDrafter(Drafter):
             raise ValueError('drawn needs a static tree and match="tokens": pruned or re-encoded draws would be biased')
         if best_first and tree is not None:
             raise ValueError("best_first searches for a dynamic tree, so it cannot be given a static one")
-        self._runner = admit(model if weights is None else quantize_model(model, weights))
+        self._runner = admit(model if weights is None else _rounded(model, weights))
         self._device, rows = self._runner.device, len(self._runner.head.weight)
         self._running: dict[int, Request] = {}
         self._reader: Any = None
@@ -277,3 +277,10 @@ def _translator(tokenizers: Any) -> Translator | None:
     target, own = (tokenizer.get_vocab() for tokenizer in tokenizers)
     # Sister models may differ in a few added tokens.
     return None if target.items() <= own.items() or own.items() <= target.items() else Translator(*tokenizers)
+
+
+def _rounded(model: Any, weights: str) -> Any:
+    try:
+        return quantize_model(model, weights)
+    except ValueError as error:
+        raise ValueError(f"the draft model: {error}") from error

@@ -11,16 +11,17 @@ from specops.drafters.model import ModelDrafter
 from specops.drafters.published.loader import format_of, load_drafter, module_config
 from specops.drafters.recycling import RecyclingDrafter
 from specops.drafters.rounded import quantized_self
+from specops.runtime.quantized_layers import QuantizedLinear
 
 NAMED: dict[str | None, type[Drafter]] = {"auto": AutoDrafter, "recycle": RecyclingDrafter, None: NoDrafter}
 
 
 def make_drafter(drafter: Any, target: Any = None, weights: str | None = None) -> Drafter:
     if isinstance(drafter, torch.nn.Module):
-        is_published = target is not None and format_of(module_config(drafter))
-        return (
-            load_drafter(drafter, target, weights=weights) if is_published else ModelDrafter(drafter, weights=weights)
-        )
+        if target is not None and format_of(module_config(drafter)):
+            return load_drafter(drafter, target, weights=weights)
+        is_rounded = any(isinstance(module, QuantizedLinear) for module in drafter.modules())
+        return ModelDrafter(drafter, weights=None if is_rounded else weights)
     if isinstance(drafter, Drafter):
         return drafter
     if drafter == "self":

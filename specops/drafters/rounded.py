@@ -16,12 +16,13 @@ from specops.drafters.auto import AutoDrafter
 from specops.drafters.base import Drafter
 from specops.drafters.levels import TargetReader
 from specops.drafters.tree_size import TreeSizer
+from specops.runtime.admission import admit
 from specops.runtime.draft import Draft, Tree
 from specops.runtime.placing import rooted
 from specops.runtime.request import Request
 from specops.runtime.sampling import SamplingParams
 from specops.runtime.session import Session, shared_length
-from specops.runtime.weights import quantize_model
+from specops.runtime.weights import rounded_model
 
 BLUR = 0.4  # in logits: about how far rounding moves the gap between two tokens
 SURPRISE = 0.02  # the chance that the target picks none of the tokens that were scored
@@ -35,7 +36,13 @@ def quantized_self(model: Any, *, vocab: Sequence[int] | Tensor | None = None) -
     Args:
         vocab: the only tokens that the copy's head scores, beside a prompt's own. By default, all.
     """
-    return QuantizedSelf(model, quantize_model(model, "int4", head="int4"), vocab=vocab)
+    if admit(model).architecture.is_recurrent:
+        raise ValueError(f'"self" cannot draft for {type(model).__name__}: it has recurrent layers')
+    try:
+        rounded = rounded_model(model, "int4", "int4")
+    except ValueError as error:
+        raise ValueError(f'"self" drafts with a 4-bit copy of an unquantised model, and {error}') from error
+    return QuantizedSelf(model, rounded, vocab=vocab)
 
 
 class Node(NamedTuple):

@@ -8,7 +8,7 @@ import logging
 import random
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -92,6 +92,13 @@ def _structure(model: Any) -> list[Any]:
     return parts
 
 
+class _WideCache(Cache):
+    """Rounds nothing, as the model's own forward does not."""
+
+    def layer(self, number: int, rows: Iterable[Tensor], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
+        return super().layer(number, rows)
+
+
 def _probe(model: Any) -> Architecture:
     runner = Runner(model, Architecture())
     name, paths = type(runner.inner).__name__, torch.tensor(PATHS)[:, : runner.positions]
@@ -102,7 +109,9 @@ def _probe(model: Any) -> Architecture:
 
     def plan(order: int = 1) -> Plan:
         trees = {"far": (tokens[-1:], [-1]), "alone": (tokens[-1:], [-1]), "tree": (tokens[:-1], PARENTS)}
-        made = Plan.of(Cache(runner.device), dict([*trees.items()][::order]), [0, 0, 0], runner.positions - 1, True)
+        made = Plan.of(
+            _WideCache(runner.device), dict([*trees.items()][::order]), [0, 0, 0], runner.positions - 1, True
+        )
         made.positions[min(order, 0)] = min(runner.positions - 1, FAR)
         return made
 
@@ -121,7 +130,12 @@ def _probe(model: Any) -> Architecture:
     except Exception as cause:  # its code met something other than what it was written for
         raise unsupported(name, survey.explain(cause) + suspects) from cause
     cache = survey.plan.cache
-    sizes = sum(each[0, 0].nbytes for each in cache.tensors()), sum(each[0].nbytes for each in cache.states.values())
+    token_bytes = sum(
+        each[0, 0].numel() * (survey.found[number].cache_type or each.dtype).itemsize
+        for number, caches in cache.layers.items()
+        for each in caches
+    )
+    sizes = token_bytes, sum(each[0].nbytes for each in cache.states.values())
     found = Architecture(tuple(survey.found), survey.scanned > 0, expected.shape[1], is_proven, *sizes)
     if survey.experts:
         found = dataclasses.replace(found, experts=tuple(survey.experts), dense_bytes=_dense_bytes(runner))
@@ -244,7 +258,8 @@ class Survey(Pass):
             raise ValueError("its attention is not causal attention from each token to the tokens before it")
         source = next((at for at, (keys, values) in enumerate(self.inputs) if keys is k and values is v), number)
         reach = self._reach(attention_mask)
-        self.found.append(AttentionLayer(self.names[module], number, source, *reach, self.runner.is_quantized))
+        is_rounded = self.runner.is_quantized and not self.runner.has_scans  # or its products take fine inputs
+        self.found.append(AttentionLayer(self.names[module], number, source, *reach, is_rounded))
         self.inputs.append((k, v))
         self.runner.layers[module].append(self.found[-1])
         self.cached_window = 0

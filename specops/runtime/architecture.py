@@ -31,7 +31,12 @@ class AttentionLayer(NamedTuple):
     source: int  # the layer whose keys and values it reads: itself, unless it shares a cache
     window: int
     chunk: int
-    is_rounded: bool = False  # in a quantised model: it caches bfloat16, and no tree may change a bit of a row
+    is_rounded: bool = False  # its output is rounded to 8 bits, so no tree may change a bit of a row
+
+    @property
+    def cache_type(self) -> torch.dtype | None:
+        """None for that of its keys."""
+        return torch.bfloat16 if self.is_rounded else None
 
 
 class ExpertLayer(NamedTuple):

@@ -102,12 +102,11 @@ class Plan:
 
     def attend(self, layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor | int, **options: Any) -> Tensor:
         """Stores the nodes' keys and values, `[T, heads, dim]`, and attends. MLA's values are `v` columns of `k`."""
-        dtype = torch.bfloat16 if layer.is_rounded else None
         if isinstance(v, int):
-            (keys,) = self.cache.layer(layer.source, [k], dtype)
+            (keys,) = self.cache.layer(layer.source, [k], layer.cache_type)
             stored, values = (k, None, keys, None), keys[..., :v]
         else:
-            keys, values = self.cache.layer(layer.source, [k, v], dtype)
+            keys, values = self.cache.layer(layer.source, [k, v], layer.cache_type)
             stored = k, v, keys, values  # type: ignore[assignment]
         if layer.source == layer.number:
             ops.kv_append.default(*stored, self.block_table, self.append_at, self.cu_nodes)

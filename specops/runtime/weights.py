@@ -24,15 +24,24 @@ def quantize_model(model: Any, weights: str, *, in_place: bool = False, head: st
     Args:
         weights: "int8" or "int4".
         in_place: changes the model itself, and lets go of each matrix once it is rounded. Otherwise the model is left
-            as it was, and the result shares its other parameters.
+            as it was, and the result has weights of its own.
         head: the LM head's own. An error there goes straight into the logits.
     """
     for option, given in (("weights", weights), ("head", head)):
         if not isinstance(given, str) or given not in BITS:
             raise ValueError(f'{option} must be "int8" or "int4", got {given!r}')
+    model = rounded_model(model, weights, head, in_place)
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if tensor.dtype != torch.int8:  # it may be the original's, or keep all of a mapped checkpoint in memory
+            tensor.data = tensor.data.clone()
+    return model
+
+
+def rounded_model(model: Any, weights: str, head: str, in_place: bool = False) -> Any:
+    """`quantize_model`, but what is not rounded stays in the original's memory."""
     _check(model, weights)
+    importance, is_recurrent = _layers_to_round(_with_own_modules(model, {}), weights)
     model = model if in_place else _with_own_modules(model, {})
-    importance = _layers_to_round(model, weights)
     lm_head = model.get_output_embeddings()
     bits = {name: BITS[head if model.get_submodule(name) is lm_head else weights] for name in importance}
     sizes = {name: _matrix(model.get_submodule(name)).shape for name in bits}
@@ -40,13 +49,15 @@ def quantize_model(model: Any, weights: str, *, in_place: bool = False, head: st
     for name, rounded in zip(bits, in_huge_pages(shapes, torch.int8), strict=True):
         layer = model.get_submodule(name)
         ops.quantize_weight_out(_matrix(layer).contiguous(), bits[name], importance[name], out=[rounded])
-        replacement = QuantizedLinear(rounded, layer.bias, sizes[name][1]).train(layer.training)
+        replacement = QuantizedLinear(rounded, layer.bias, sizes[name][1], is_recurrent).train(layer.training)
         vars(replacement).update({key: value for key, value in vars(layer).items() if key.startswith("_forward_")})
         model.set_submodule(name, replacement)
-    for tensor in [*model.parameters(), *model.buffers()] if in_place else ():
-        if tensor.dtype != torch.int8:  # any one that lies in a mapped checkpoint keeps all of that in memory
-            tensor.data = tensor.data.clone()
+    model.generation_config, model.save_pretrained = copy.deepcopy(model.generation_config), _refuse_to_save
     return model
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
+    raise ValueError("transformers could not load a rounded model: save the original, and round that on loading")
 
 
 def _check(model: Any, weights: str) -> None:
@@ -55,7 +66,7 @@ def _check(model: Any, weights: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a transformers causal language model, got {type(model).__name__}")
     if not isinstance(model, PreTrainedModel) or getattr(model, "peft_config", None):
-        raise _refusal(weights, "it is wrapped. Merge its adapters, and do not compile it")
+        raise _refusal(weights, "it is wrapped. Pass an adapter's merge_and_unload(), and do not compile it")
     if model.device.type != "cpu":
         raise _refusal(weights, f"it is on {model.device}, and these weights are for a CPU. On a GPU, use torchao's")
     for name, module in model.named_modules():
@@ -66,11 +77,11 @@ def _check(model: Any, weights: str) -> None:
 
 
 def _refusal(weights: str, reason: str) -> ValueError:
-    return ValueError(f"this model cannot take weights={weights!r}: {reason}")
+    return ValueError(f"the model cannot be rounded to {weights}: {reason}")
 
 
-def _layers_to_round(model: Any, weights: str) -> dict[str, Tensor | None]:
-    """Their names, each with the importance of its inputs."""
+def _layers_to_round(model: Any, weights: str) -> tuple[dict[str, Tensor | None], bool]:
+    """Their names, each with the importance of its inputs; and whether the model has scans."""
     from transformers.pytorch_utils import Conv1D
 
     runner, uses = admit(model), _Uses()  # only now can its logits be checked closely
@@ -88,7 +99,7 @@ def _layers_to_round(model: Any, weights: str) -> dict[str, Tensor | None]:
                 balance, largest = balance - weight.numel(), max(largest, (weight.numel(), key))
     if balance <= 0:
         raise _refusal(weights, f"most of its weights are not in plain linear layers, such as {largest[1]}")
-    return layers
+    return layers, runner.has_scans
 
 
 class _Uses(TorchFunctionMode):
@@ -129,11 +140,17 @@ def _matrix(layer: Any) -> Tensor:
 
 
 def _with_own_modules(module: Any, copies: dict[nn.Module, nn.Module]) -> Any:
-    """A copy of the tree of modules, and of their tables of hooks. It shares every tensor."""
+    """A copy of the tree of modules, and of their tables of hooks. Its tensors are untied views of the old ones."""
     if module is not None and module not in copies:
         copies[module] = own = object.__new__(type(module))
         for key, value in vars(module).items():
             vars(own)[key] = copy.copy(value) if isinstance(value, dict | set) else value
         vars(own).pop("_compiled_call_impl", None)  # bound to the original
+        for table in (own._parameters, own._buffers):
+            table.update({name: _view(each) for name, each in table.items() if each is not None})
         own._modules.update({name: _with_own_modules(child, copies) for name, child in module._modules.items()})
     return copies.get(module)
+
+
+def _view(tensor: Tensor) -> Tensor:
+    return nn.Parameter(tensor.detach(), tensor.requires_grad) if isinstance(tensor, nn.Parameter) else tensor.detach()
