@@ -17,13 +17,13 @@ from specops import _library
 
 collect_ignore = ["peers"]  # `make peers` names that folder
 
-# What `--quick` leaves out: compilers, other processes, training, and tests that take many samples or steps.
+# What `--quick` leaves out: compilers, other processes, training, and tests that take many samples, steps or bytes.
 SLOW_FILES = (
     "compilers/", "distributed/", "dream/", "gpu/", "pipeline/", "test_docs", "test_gpu_", "test_packaging",
     "ops/test_endurance", "ops/test_fuzz", "ops/test_neon", "ops/test_torch", "ops/test_loss_torch",
     "ops/test_verify_exact", "ops/test_verify_law", "published/test_serial", "training/",
 )  # fmt: skip
-SLOW_WORDS = "_law", "audit", "200_steps"
+SLOW_WORDS = "_law", "audit", "200_steps", "real_sizes"
 QUICK_CASES = 3  # of each test, but for the ops' own
 
 
