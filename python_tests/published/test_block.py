@@ -95,7 +95,7 @@ def test_a_reduced_head_and_a_vocab_leave_only_the_tokens_that_both_have(tmp_pat
 
 @pytest.mark.parametrize("tree", ["merged", "best", "sampled"])
 def test_trees_keep_to_their_nodes_and_to_each_requests_depth(tree, tmp_path):
-    drafter = Recorder(specops.load_drafter(saved(tmp_path, target()), target(), tree=tree, nodes=24))
+    drafter = Recorder(specops.load_drafter(saved(tmp_path, target(), rows=[*range(6)]), target(), tree=tree, nodes=24))
     limits = Controller(limits=lambda step: Limits(depth=[1 + each.index % 2 for each in step.requests]))
     specops.Decoder(target(), drafter, controller=limits).generate(BATCH[:2], 5, temperature=1.0, seed=0)
     assert [max(map(len, paths_of(draft))) for _, draft in drafter.drafts[:2]] == [1, 2]
