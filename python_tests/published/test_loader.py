@@ -118,6 +118,17 @@ def test_a_bad_option_is_named(option, tmp_path):
         specops.load_drafter(saved(tmp_path, target()), target(), **option)
 
 
+def test_on_a_cpu_the_default_drafter_is_rounded_and_the_target_is_not(tmp_path):
+    def bytes_a_group(decoder):
+        return decoder._drafter.drafter.head.weight.shape[2:]
+
+    folder = saved(tmp_path, target())
+    assert bytes_a_group(specops.Decoder(target(), folder)) == (34,)
+    assert bytes_a_group(specops.Decoder(target(), specops.load_drafter(folder, target(), weights=None))) == ()
+    assert specops.Decoder(target(), folder, weights="int4")._drafter.drafter.network.fc.shape[2] == 18
+    assert target().lm_head.weight.dtype == torch.float32
+
+
 def test_a_dream_folder_is_merged_with_lookups(tmp_path):
     DreamDrafter(target()).save(tmp_path)
     drafter = specops.load_drafter(tmp_path, target(), nodes=9)

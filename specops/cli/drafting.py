@@ -36,7 +36,7 @@ def make_drafter(name: str, args: argparse.Namespace, target: Any, target_tokeni
         if args.match:
             raise ValueError(f"--match is for a draft model, and {name} has its target's tokens")
         options = {"vocab": _vocab(args, target, target_tokenizer)} if args.vocab else {}
-        return specops.load_drafter(name, target, weights=args.weights, **options)
+        return specops.load_drafter(name, target, weights=args.weights or "auto", **options)
     model = load_model(name, args.device, weights=args.weights)
     try:
         tokenizer = load_tokenizer(name)

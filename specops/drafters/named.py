@@ -19,7 +19,7 @@ NAMED: dict[str | None, type[Drafter]] = {"auto": AutoDrafter, "recycle": Recycl
 def make_drafter(drafter: Any, target: Any = None, weights: str | None = None) -> Drafter:
     if isinstance(drafter, torch.nn.Module):
         if target is not None and format_of(module_config(drafter)):
-            return load_drafter(drafter, target, weights=weights)
+            return load_drafter(drafter, target, weights=weights or "auto")
         is_rounded = any(isinstance(module, QuantizedLinear) for module in drafter.modules())
         return ModelDrafter(drafter, weights=None if is_rounded else weights)
     if isinstance(drafter, Drafter):
@@ -29,7 +29,7 @@ def make_drafter(drafter: Any, target: Any = None, weights: str | None = None) -
             raise ValueError('"self" needs the target here: pass specops.drafters.quantized_self(model)')
         return quantized_self(target)
     if target is not None and (drafter == "mtp" or _is_place(drafter)):
-        return load_drafter(drafter, target, weights=weights)
+        return load_drafter(drafter, target, weights=weights or "auto")
     if drafter not in [*NAMED]:
         raise ValueError(
             'drafter must be "auto", "self", "recycle", "mtp", None, a transformers model, a specops.Drafter, '

@@ -79,7 +79,7 @@ class Checkpoint:
         tensors: Mapping[str, Tensor] | None = None,
     ) -> None:
         if weights not in (None, *BITS):
-            raise ValueError(f'weights must be "int8", "int4" or None, got {weights!r}')
+            raise ValueError(f'weights must be "auto", "int8", "int4" or None, got {weights!r}')
         if weights and target.device.type != "cpu":
             raise ValueError(f"weights={weights!r} is for a CPU, and the target is on {target.device}")
         self.name, self.config, self.target, self.weights, self.tensors = name, config, target, weights, tensors

@@ -79,7 +79,7 @@ def load_drafter(
     *,
     tree: str = "merged",
     nodes: int | None = None,
-    weights: str | None = None,
+    weights: str | None = "auto",
     **options: Any,
 ) -> Drafter:
     """A published drafter, or one that `specops train` made. Only its config and its safetensors are read.
@@ -90,12 +90,15 @@ def load_drafter(
         tree: "merged" joins its best nodes with lookups. Without those, "best" is its likeliest tree, "chain" its
             authors' draft, and "sampled" draws the tree when sampling: still exact, but the text depends on it.
         nodes: of each tree, with its root. By default a merged tree is sized by measured costs.
-        weights: "int8" or "int4" rounds the drafter's matrices, on a CPU. The text is the same.
+        weights: "int8" or "int4" rounds the drafter's matrices, on a CPU, and None leaves them. The text is the same.
+            By default a merged tree's drafter has 8 bits on a CPU.
         options: `vocab`, the only tokens that its head scores; and the format's own.
     """
     if tree not in ("merged", *TREES):
         raise ValueError(f'tree must be "merged", "best", "chain" or "sampled", got {tree!r}')
     nodes, runner = None if nodes is None else whole_number("nodes", nodes, 1, MOST_NODES), admit(target)
+    if weights == "auto":  # the other trees are left to equal their authors'
+        weights = "int8" if tree == "merged" and runner.device.type == "cpu" else None
     name, config, tensors = _source(name_or_folder)
     kind = format_of(config)
     if (build := Mtp if name_or_folder == "mtp" else FORMATS.get(kind or "")) is None:
