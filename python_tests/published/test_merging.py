@@ -99,7 +99,6 @@ def test_trees_are_as_large_as_their_rows_are_cheap(timed):
 
 
 @pytest.mark.parametrize(("chance", "draft", "rests"), [(0.7, 0.1, False), (0.02, 0.1, True), (0.7, 30.0, True)])
-def test_a_network_rests_if_it_takes_more_time_than_it_saves(chance, draft, rests, timed, monkeypatch):
-    monkeypatch.setattr(merging, "TRIAL_STEPS", 8)
+def test_a_network_rests_if_it_takes_more_time_than_it_saves(chance, draft, rests, timed):
     steps = timed(network := Foresight(chance, is_right=chance > 0.5), 0.05, draft).steps
-    assert network.calls < 16 < steps if rests else network.calls >= steps - 1
+    assert network.calls < 0.5 * steps if rests else network.calls >= steps - 1

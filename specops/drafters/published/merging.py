@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate, zip_longest
 from time import perf_counter
@@ -23,9 +22,31 @@ from specops.runtime.session import Session
 from specops.runtime.transfer import send, start_receiving
 
 MOST_NODES = 64  # of a tree that is sized by its cost
-TRIAL_STEPS, RESTING_STEPS = 24, 200  # a network that has lost time over the first rests for the second
+TRIAL_STEPS = 8
+RESTS = (0, 12, 64, 256)  # in steps, by the trials in a row in which the network has lost time
 
 Candidates = tuple[Tensor, Tensor, Tensor]  # scores, tokens and parents
+
+
+class Rest:
+    """Rests a network that takes more time than it saves, as in a large batch on a CPU, or while a text is copied."""
+
+    def __init__(self) -> None:
+        self.trial: list[tuple[float, float]] = []
+        self.losses = self.steps_left = self.roots = 0
+
+    def record(self, roots: int, saved: float, taken: float) -> None:
+        self.trial.append((saved, taken))
+        if len(self.trial) == TRIAL_STEPS:
+            savings, costs = zip(*self.trial, strict=True)
+            has_lost = statistics.fmean(savings) < statistics.median(costs)  # its first step catches up with the text
+            self.losses = min(self.losses + 1, len(RESTS) - 1) if has_lost else 0
+            self.trial, self.steps_left, self.roots = [], RESTS[self.losses], roots
+
+    def goes_on(self, roots: int) -> bool:
+        """Called once a step. In a batch of half the size, the network may pay again."""
+        self.steps_left -= 1
+        return self.steps_left >= 0 and 2 * roots > self.roots
 
 
 class WithLookups(Wrapper):
@@ -51,16 +72,14 @@ class WithLookups(Wrapper):
         self.lookups.start(requests)
         self._logits: Tensor | None = None
         self._last_scores: Tensor | None = None  # on their way from a GPU
-        self._trial: deque[tuple[float, float]] = deque(maxlen=TRIAL_STEPS)  # the seconds that it saved, and took
-        self._resting = self._resting_roots = 0
+        self._rest = Rest()
         self._drafts: Sequence[Draft] = ()
 
     def join(self, requests: Sequence[Request]) -> None:
         super().join(requests)
         self.lookups.join(requests)
         if any(request.group is not None for request in requests):  # earlier texts must not show in their speed
-            self._resting = 0
-            self._trial.clear()
+            self._rest = Rest()
 
     def observe_end(self, request: Request) -> None:
         super().observe_end(request)
@@ -75,9 +94,7 @@ class WithLookups(Wrapper):
             for request, depth in zip(requests, depths, strict=True)
         ]
         merged, asked = _as_candidates(found, self.device), perf_counter()
-        # What the network costs and gives depends on the batch.
-        self._resting = max(self._resting - 1, 0) if 2 * roots > self._resting_roots else 0
-        if depth := 0 if self._resting else min(self.drafter.depth, nodes - 1, max(depths)):
+        if depth := 0 if self._rest.goes_on(roots) else min(self.drafter.depth, nodes - 1, max(depths)):
             grown = self.drafter.candidates(requests, depth, nodes)
             merged = _merge((within(grown, depths, depth), grown.tokens, grown.parents), merged)
         budget, self._rows = self.limits.budget, 0
@@ -101,7 +118,7 @@ class WithLookups(Wrapper):
         return 1 + count // roots
 
     def _judge(self, found: Sequence[Draft], chosen: Sequence[float], seconds: float) -> None:
-        """Rests a network that takes more time than it saves, as it may on a CPU in a large batch."""
+        """Sets the time that the network took against what its nodes are worth, beyond the lookups' and their rows."""
         sizer, roots = self.sizer, len(found)
         if not sizer.rate:
             return
@@ -110,11 +127,7 @@ class WithLookups(Wrapper):
         )  # in tokens
         alone = sorted((chance for draft in found for chance in draft.values or ()), reverse=True)[: len(chosen)]
         gain = sum(chance - max(other, row_price) for chance, other in zip_longest(chosen, alone, fillvalue=0.0))
-        self._trial.append((gain / sizer.rate, seconds))
-        savings, costs = zip(*self._trial, strict=True)
-        if len(savings) == TRIAL_STEPS and statistics.fmean(savings) < statistics.median(costs):
-            self._resting, self._resting_roots = RESTING_STEPS, roots
-            self._trial.clear()
+        self._rest.record(roots, gain / sizer.rate, seconds)
 
     def prefetch(self, logits: Tensor) -> None:
         self._logits = logits
