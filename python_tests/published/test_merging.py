@@ -102,3 +102,14 @@ def test_trees_are_as_large_as_their_rows_are_cheap(timed):
 def test_a_network_rests_if_it_takes_more_time_than_it_saves(chance, draft, rests, timed):
     steps = timed(network := Foresight(chance, is_right=chance > 0.5), 0.05, draft).steps
     assert network.calls < 0.5 * steps if rests else network.calls >= steps - 1
+
+
+def test_a_rest_grows_with_each_loss_and_ends_with_a_gain_or_half_the_batch():
+    rest, lengths = merging.Rest(), []
+    for saved in (0.0, 0.0, 2.0, 0.0):
+        for _ in range(merging.TRIAL_STEPS):
+            rest.record(4, saved, 1.0)
+        lengths.append(sum(rest.goes_on(4) for _ in range(99)))
+    assert lengths == [12, 64, 0, 12]
+    rest.steps_left = 9
+    assert rest.goes_on(3) and not rest.goes_on(2)
