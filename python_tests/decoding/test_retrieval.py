@@ -131,7 +131,7 @@ def test_a_controller_that_judges_levels_reaches_the_other_drafter():
         (
             lambda: retrieval(Corpus([[1]]), "other"),
             ValueError,
-            'must be "auto", "self", "recycle", None, a transformers model',
+            'must be "auto", "self", "recycle", "mtp", None, a transformers model',
         ),
         (lambda: retrieval(Corpus([[61]])), ValueError, "holds token 61, and the model has 61"),
         (lambda: retrieval(Corpus([[61]]), None), ValueError, "holds token 61, and the model has 61"),
