@@ -146,7 +146,7 @@ def parser():
     flags.add_argument("drafter", help="a block drafter's name or folder")
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     flags.add_argument("--parts", nargs="+", choices=["curves", "speed"], default=["curves", "speed"])
-    flags.add_argument("--prompts-per-task", type=int, default=4)
+    flags.add_argument("--prompts-per-task", type=int, default=3)
     flags.add_argument("--new-tokens", type=int, default=64)
     flags.add_argument("--nodes", type=int, nargs="+", default=[2, 4, 8, 16, 32])
     flags.add_argument("--weights", choices=["int8", "none"], default="int8", help="of the target, for the curves")
