@@ -103,6 +103,7 @@ def speed_table(args, model, prompts):
     drafters = {
         "merged, 6 rows": specops.load_drafter(args.drafter, model, nodes=6),
         "merged, sized by cost": specops.load_drafter(args.drafter, model),
+        "the same, drafter at 4 bits": specops.load_drafter(args.drafter, model, weights="int4"),
     }
     decoders = {name: specops.Decoder(model, each) for name, each in ({PLAIN: None, "auto": "auto"} | drafters).items()}
     plain, rounds = decoders[PLAIN], []
