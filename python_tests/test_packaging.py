@@ -44,11 +44,11 @@ def test_the_metadata_has_the_version_and_the_licence(metadata):
     assert (metadata["License"], metadata["License-File"]) == ("Apache-2.0", "LICENSE")
 
 
-def test_only_torch_is_required_and_each_extra_brings_its_package(metadata):
+def test_only_torch_and_numpy_are_required_and_each_extra_brings_its_package(metadata):
     def names(*extras):
         return {requirement.name for requirement in needed(metadata.get_all("Requires-Dist"), extras)}
 
-    assert names() == {"torch"}
+    assert names() == {"torch", "numpy"}
     extras = {extra: names(extra) - names() for extra in metadata.get_all("Provides-Extra")}
     assert extras == {
         "transformers": {"transformers", "ijson", "rich", "pillow", "cryptography"},
