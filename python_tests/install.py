@@ -42,11 +42,11 @@ def run(*command, status=0, **variables):
 
 
 def make_environment(folder):
-    """A venv that has only torch and what torch needs, linked from this one. Gives its Python."""
+    """A venv that has only torch, NumPy and what they need, linked from this one. Gives its Python."""
     venv.create(folder, with_pip=True)
     site, linked = Path(sysconfig.get_path("purelib", vars={"base": folder})), folder / "linked"
     linked.mkdir()
-    for package in map(importlib.metadata.distribution, brought_by(needed(["torch"])) - {"setuptools"}):
+    for package in map(importlib.metadata.distribution, brought_by(needed(["torch", "numpy"])) - {"setuptools"}):
         for name in {file.parts[0] for file in package.files} - {"..", "__pycache__", *os.listdir(linked)}:
             (linked / name).symlink_to(package.locate_file(name))
     (site / "linked.pth").write_text(f"{linked}\n")

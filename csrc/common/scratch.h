@@ -10,6 +10,7 @@ class Bytes {
  public:
   Bytes() = default;
   Bytes(const Bytes&) = delete;
+  Bytes& operator=(const Bytes&) = delete;
   ~Bytes() { release(); }
 
   // Growing loses the contents.

@@ -101,6 +101,29 @@ def test_shards_are_read_from_beside_their_index_only(tmp_path):
     assert "files beside it" in refusal(tmp_path)
 
 
+def test_a_sharded_drafter_in_the_hubs_cache_needs_no_network(tmp_path, monkeypatch):
+    (snapshot := tmp_path / "models--some--drafter/snapshots" / ("0" * 40)).mkdir(parents=True)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+    expected = specops.load_drafter(saved(snapshot, target()), target(), tree="best").network.fc.clone()
+    shard = (snapshot / "model.safetensors").rename(snapshot / "0.safetensors")
+    index = dict(weight_map=dict.fromkeys(load_file(shard), shard.name))
+    (snapshot / "model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: pytest.fail("it asked the Hub"))
+    assert torch.equal(specops.load_drafter("some/drafter", target(), tree="best").network.fc, expected)
+
+
+def test_a_folder_does_not_take_one_of_our_names_and_needs_a_target(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("auto")
+    assert specops.Decoder(target()).generate(BATCH[:1], 3)[0].tokens == greedy(target(), BATCH[0], 3)
+    with pytest.raises(ValueError, match="'mtp' needs the target here"):
+        specops.drafters.retrieval(specops.drafters.Corpus(BATCH), "mtp")
+    with pytest.raises(ValueError, match="cannot draft for a draft model"):
+        specops.drafters.staged(target(), saved(tmp_path, target()))
+
+
 def test_a_folder_must_hold_a_config_in_any_of_jsons_encodings(tmp_path):
     assert "is not a folder" in refusal(tmp_path / "absent")
     assert "has no config.json" in refusal(tmp_path)

@@ -113,3 +113,27 @@ def test_a_rest_grows_with_each_loss_and_ends_with_a_gain_or_half_the_batch():
     assert lengths == [12, 64, 0, 12]
     rest.steps_left = 9
     assert rest.goes_on(3) and not rest.goes_on(2)
+
+
+def test_a_joining_request_ends_a_rest_only_if_no_other_is_running():
+    drafter = merging.WithLookups(network := Foresight(0.5))
+    first, second, third = (specops.Request(index, PROMPT.copy(), len(PROMPT), 9) for index in range(3))
+    drafter.attach(specops.Session(model_and_answer()[0]))
+    drafter.start([first])
+    drafter._rest.steps_left = 99
+    drafter.join([second])
+    drafter.propose([first, second])
+    assert network.calls == 0
+    drafter.observe_end(first)
+    drafter.observe_end(second)
+    drafter.join([third])
+    drafter.propose([third])
+    assert network.calls == 1
+
+
+def test_a_drafter_that_two_decoders_share_says_so():
+    model, drafter = model_and_answer()[0], merging.WithLookups(Foresight(0.5), nodes=2)
+    next(stream := specops.Decoder(model, drafter).stream([PROMPT], 9))
+    specops.Decoder(model, drafter).generate([PROMPT], 2)
+    with pytest.raises(RuntimeError, match="give each Decoder one of its own"):
+        next(stream)

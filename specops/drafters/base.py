@@ -3,7 +3,7 @@
 import abc
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
@@ -162,6 +162,11 @@ class Learnt(Generic[State]):
 
     def __getitem__(self, request: Request) -> State:
         return self.states[request.group]
+
+
+def check_running(running: Mapping[int, Request], requests: Sequence[Request]) -> None:
+    if any(running.get(request.index) is not request for request in requests):
+        raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
 
 
 def propose_under(

@@ -15,7 +15,7 @@ from specops._checks import token_ids
 from specops._library import MAX_VOCABULARY
 from specops.controllers._base import Controller
 from specops.controllers._limits import MAX_BUDGET, UNLIMITED, Limits
-from specops.drafters.base import Drafter
+from specops.drafters.base import Drafter, check_running
 from specops.drafters.head import Head
 from specops.drafters.levels import BlankReader, LevelReader, TargetReader, readable
 from specops.drafters.shapes import BestFirstShape, DynamicShape, Grown, PlannedShape
@@ -185,12 +185,8 @@ class ModelDrafter(Drafter):
                 hidden, reader = self._reader.rehearse(text, shape.depth, shape.slots), self._reader
             shape.grow(reader, self._head, hidden, shape.depth, None)
 
-    def _check_running(self, requests: Sequence[Request]) -> None:
-        if any(self._running.get(request.index) is not request for request in requests):
-            raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
-
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        self._check_running(requests)
+        check_running(self._running, requests)
         if self._drawn and self.limits.budget < MAX_BUDGET:
             raise ValueError("Limits.budget keeps the likeliest tokens, which would bias drawn ones: pass drawn=False")
         controllers = [each for each in (*self._own, *self.controllers) if each.weigh or each.go_on]
@@ -214,8 +210,8 @@ class ModelDrafter(Drafter):
         return self._shape.depth
 
     def candidates(self, requests: Sequence[Request], depth: int, nodes: int) -> Grown:
-        """All the nodes that it scores down to that depth, for a wrapper that chooses among them."""
-        self._check_running(requests)
+        """All the nodes that it scores down to that depth, for `WithLookups` to choose `nodes` among."""
+        check_running(self._running, requests)
         self._head.aim_at(requests, True, False)
         hidden = self._reader.roots({each.index: self._text_of(each) for each in requests}, depth, self._shape.slots)
         return self._shape.grow(self._reader, self._head, hidden, depth, None)

@@ -28,7 +28,9 @@ def make_drafter(drafter: Any, target: Any = None, weights: str | None = None) -
         if target is None:
             raise ValueError('"self" needs the target here: pass specops.drafters.quantized_self(model)')
         return quantized_self(target)
-    if target is not None and (drafter == "mtp" or _is_place(drafter)):
+    if drafter == "mtp" or _is_place(drafter):
+        if target is None:
+            raise ValueError(f"{drafter!r} needs the target here: pass specops.load_drafter({drafter!r}, model)")
         return load_drafter(drafter, target, weights=weights or "auto")
     if drafter not in [*NAMED]:
         raise ValueError(
@@ -41,4 +43,6 @@ def make_drafter(drafter: Any, target: Any = None, weights: str | None = None) -
 
 def _is_place(drafter: Any) -> bool:
     """A word without a slash is more likely a mistyped one of ours than a name on the Hub."""
-    return isinstance(drafter, os.PathLike) or (isinstance(drafter, str) and ("/" in drafter or os.path.isdir(drafter)))
+    if isinstance(drafter, str):
+        return drafter not in NAMED and ("/" in drafter or os.path.isdir(drafter))
+    return isinstance(drafter, os.PathLike)

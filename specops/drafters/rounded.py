@@ -13,7 +13,7 @@ from specops import _host
 from specops.controllers._base import Controller
 from specops.drafters._target import TargetDrafter
 from specops.drafters.auto import AutoDrafter
-from specops.drafters.base import Drafter
+from specops.drafters.base import Drafter, check_running
 from specops.drafters.levels import TargetReader
 from specops.drafters.tree_size import TreeSizer
 from specops.runtime.admission import admit
@@ -133,7 +133,7 @@ class QuantizedSelf(TargetDrafter):
         super().observe_end(request)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        self._check_running(requests)
+        check_running(self._running, requests)
         began, roots = time.perf_counter(), len(requests)
         trees = [*map(self._follow, requests, self.limits.depths(roots))]
         most = min(self._sizer.most_rows(roots) - roots, self.limits.budget)

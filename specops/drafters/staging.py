@@ -9,6 +9,8 @@ from specops.controllers._limits import MAX_DEPTH
 from specops.drafters.base import Drafter, drafted_step
 from specops.drafters.levels import readable
 from specops.drafters.named import make_drafter
+from specops.drafters.published.base import PublishedDrafter
+from specops.drafters.published.merging import WithLookups
 from specops.runtime.admission import admit
 from specops.runtime.draft import Draft
 from specops.runtime.graphs import Graphs
@@ -30,7 +32,10 @@ def staged(model: Any, drafter: Any = "auto", *, depth: int = 4, passes: int | N
     """
     depth = whole_number("depth", depth, 1, MAX_DEPTH)
     passes = depth if passes is None else whole_number("passes", passes, 1, MAX_DEPTH)
-    return StagedDrafter(admit(model), make_drafter(drafter, model), depth, passes)
+    inner = make_drafter(drafter, model)
+    if isinstance(inner, PublishedDrafter | WithLookups):
+        raise ValueError("a published drafter cannot draft for a draft model: give it to a Decoder directly")
+    return StagedDrafter(admit(model), inner, depth, passes)
 
 
 class StagedDrafter(Drafter):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from specops._library import MAX_POSITIONS
-from specops.drafters.base import Drafter
+from specops.drafters.base import Drafter, check_running
 from specops.drafters.published.checkpoint import Checkpoint
 from specops.drafters.published.passes import Passes
 from specops.drafters.shapes import Grown
@@ -82,8 +82,7 @@ class PublishedDrafter(Drafter):
 
         The plan's token at position `t` is the text's at `t + 1`, so each chain ends in its request's last token.
         """
-        if any(self._running.get(request.index) is not request for request in requests):
-            raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
+        check_running(self._running, requests)
         firsts, states = zip(*(self._unread.pop(request.index) for request in requests), strict=True)
         chains = {
             request.index: (request.tokens[first + 1 :], [*range(-1, len(rows) - 1)])

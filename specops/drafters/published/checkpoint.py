@@ -45,6 +45,12 @@ def find_file(name: str, file: str) -> Path | None:
         raise ValueError(f"{name} is not a folder, and could not be fetched: {str(error).splitlines()[0]}") from None
 
 
+def _is_cached(name: str, file: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return not Path(name).is_dir() and isinstance(try_to_load_from_cache(name, file), str)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         try:
@@ -150,13 +156,14 @@ class Checkpoint:
         """The file of each tensor."""
         if self.tensors is not None:
             return dict.fromkeys(self.tensors, WEIGHTS)
-        if find_file(self.name, WEIGHTS):
-            return dict.fromkeys(self._open(WEIGHTS).keys(), WEIGHTS)
-        if "medusa_num_heads" in self.config and find_file(self.name, MEDUSA_WEIGHTS):
-            return dict.fromkeys(self._open(MEDUSA_WEIGHTS).keys(), MEDUSA_WEIGHTS)
-        if not (index := find_file(self.name, INDEX)):
+        kinds = [WEIGHTS, *[MEDUSA_WEIGHTS] * ("medusa_num_heads" in self.config), INDEX]
+        kinds.sort(key=lambda file: not _is_cached(self.name, file))  # with no network, the others cannot be ruled out
+        found = next((path for file in kinds if (path := find_file(self.name, file))), None)
+        if found is None:
             raise self.refusal(f"it has no {WEIGHTS}. {PICKLES}")
-        files = read_json(index).get("weight_map")
+        if found.name != INDEX:
+            return dict.fromkeys(self._open(found.name).keys(), found.name)
+        files = read_json(found).get("weight_map")
         if not isinstance(files, dict) or any(Path(str(file)).name != file for file in files.values()):
             raise self.refusal(f"its {INDEX} must have a weight_map from tensors to files beside it")
         return files

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from specops.controllers._base import Controller
 from specops.drafters.auto import AutoDrafter
-from specops.drafters.base import Drafter, Wrapper
+from specops.drafters.base import Drafter, Wrapper, check_running
 from specops.drafters.published.base import depths_for, within
 from specops.ops.candidates import tree_merge, tree_select
 from specops.runtime import graphs
@@ -21,7 +21,7 @@ from specops.runtime.request import Request
 from specops.runtime.session import Session
 from specops.runtime.transfer import send, start_receiving
 
-MOST_NODES = 64  # of a tree that is sized by its cost
+MOST_SIZED_NODES = 64
 TRIAL_STEPS = 8
 RESTS = (0, 12, 64, 256)  # in steps, by the trials in a row in which the network has lost time
 
@@ -72,23 +72,27 @@ class WithLookups(Wrapper):
         self.lookups.start(requests)
         self._logits: Tensor | None = None
         self._last_scores: Tensor | None = None  # on their way from a GPU
-        self._rest = Rest()
+        self._rest, self._running = Rest(), {request.index: request for request in requests}
         self._drafts: Sequence[Draft] = ()
 
     def join(self, requests: Sequence[Request]) -> None:
         super().join(requests)
         self.lookups.join(requests)
-        if any(request.group is not None for request in requests):  # earlier texts must not show in their speed
+        # Ended texts must not show in their speed. Running ones do anyway, as they share each step.
+        if not self._running and any(request.group is not None for request in requests):
             self._rest = Rest()
+        self._running |= {request.index: request for request in requests}
 
     def observe_end(self, request: Request) -> None:
         super().observe_end(request)
         self.lookups.observe_end(request)
+        self._running.pop(request.index, None)
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
+        check_running(self._running, requests)
         self._requests, self._began, roots = requests, perf_counter(), len(requests)
         most, depths = self.sizer.most_rows(roots), depths_for(requests, self)
-        nodes = min(self.nodes or min(most - roots + 1, 4 * most // roots, MOST_NODES), self.limits.nodes)
+        nodes = min(self.nodes or min(most - roots + 1, 4 * most // roots, MOST_SIZED_NODES), self.limits.nodes)
         found = [
             self.lookups.likeliest_tree(request, nodes - 1, depth)
             for request, depth in zip(requests, depths, strict=True)
@@ -122,9 +126,8 @@ class WithLookups(Wrapper):
         sizer, roots = self.sizer, len(found)
         if not sizer.rate:
             return
-        row_price = (
-            sizer.rate * (sizer.cost(roots + len(chosen)) - sizer.cost(roots)) / max(len(chosen), 1)
-        )  # in tokens
+        row_seconds = (sizer.cost(roots + len(chosen)) - sizer.cost(roots)) / max(len(chosen), 1)
+        row_price = sizer.rate * row_seconds  # in tokens
         alone = sorted((chance for draft in found for chance in draft.values or ()), reverse=True)[: len(chosen)]
         gain = sum(chance - max(other, row_price) for chance, other in zip_longest(chosen, alone, fillvalue=0.0))
         self._rest.record(roots, gain / sizer.rate, seconds)

@@ -47,6 +47,3 @@ class ReducedHead(Head):
 
     def to_read(self, tokens: Tensor) -> Tensor:
         return tokens.clamp(min=0)
-
-    def rows_of(self, tokens: Tensor) -> Tensor:
-        return super().to_read(tokens)
