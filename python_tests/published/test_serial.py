@@ -224,6 +224,36 @@ def test_a_target_without_an_mtp_head_is_refused(tmp_path):
         specops.Decoder(loaded(tmp_path), "mtp")
 
 
+@pytest.mark.parametrize(
+    ("fc", "cause"),
+    [
+        (lambda fc: fc.to(torch.float8_e4m3fn), "mtp.fc.weight is F8_E4M3, and quantised"),
+        (lambda fc: fc[:3].clone(), "a tensor is misshapen"),
+        (lambda fc: None, "it lacks .*eh_proj"),
+    ],
+)
+def test_a_damaged_mtp_head_is_refused_with_the_cause(fc, cause, made, tmp_path):
+    shutil.copytree(made("qwen3.5")[0].name_or_path, tmp_path, dirs_exist_ok=True)
+    tensors = {key: each.clone() for key, each in safetensors.torch.load_file(tmp_path / "model.safetensors").items()}
+    tensors["mtp.fc.weight"] = fc(tensors["mtp.fc.weight"])
+    kept = {key: each for key, each in tensors.items() if each is not None}
+    safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=cause):
+        load_drafter("mtp", loaded(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["deepseek", "gemma4"])
+def test_a_target_may_have_adapters_on_its_embeddings_and_head(name, made):
+    import peft
+
+    target, source, _ = made(name)
+    adapted = peft.get_peft_model(copy.deepcopy(target), peft.LoraConfig(target_modules=["lm_head", "embed_tokens"]))
+    plain, drafted = (specops.Decoder(adapted, each).generate(PROMPTS, 4) for each in (None, source))
+    assert tokens_of(drafted) == tokens_of(plain)
+    with pytest.raises(TypeError, match="which takes no top_k"):
+        load_drafter(source, target, top_k=4)
+
+
 def test_a_pickle_is_refused_with_a_way_to_convert_it_that_works(made, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(made("medusa")[1] / "config.json", tmp_path)

@@ -121,7 +121,8 @@ def test_nothing_that_another_run_made_is_replaced(command, flags, files, tmp_pa
     shutil.copy(tmp_path / "out/answers-000000.safetensors", tmp_path / "answered")
     shutil.copytree(files / "model", tmp_path / "model")
     stamps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
-    assert command(*flags())[0] == 0
+    status, out, _ = command(*flags())
+    assert status == 0 and "was finished already" in out
     for arguments, message in [
         (flags("--layers=2"), "layers 1, not 2"),
         (flags("--weights=int8"), "weights None, not int8"),
@@ -132,6 +133,8 @@ def test_nothing_that_another_run_made_is_replaced(command, flags, files, tmp_pa
         status, _, err = command(*arguments)
         assert status == 1 and message in err
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")} == stamps
+    (tmp_path / "out/config.json").unlink()
+    assert "Wrote" in command(*flags())[1] and (tmp_path / "out/config.json").exists()
 
 
 @pytest.mark.parametrize(

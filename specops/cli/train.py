@@ -59,9 +59,12 @@ def run(args: argparse.Namespace) -> None:
             with contextlib.nullcontext() if folder.resolve() == args.output.resolve() else sole_use(folder):
                 _answer(args, model, encoder, asked, files)
         training.start(answers := files.all())
+        outcome = f"Wrote {args.output}"
+        if training.is_written:
+            outcome = f"{args.output} was finished already. To write it again, delete its model.safetensors"
         _fit(training)
     tokens = sum(len(answer.likely) for answer in answers)
-    print(inert(f"{training.done:,} steps on {len(answers):,} answers of {tokens:,} tokens. Wrote {args.output}"))
+    print(inert(f"{training.done:,} steps on {len(answers):,} answers of {tokens:,} tokens. {outcome}"))
 
 
 def _fill_in_defaults(args: argparse.Namespace) -> None:
@@ -91,8 +94,7 @@ def _learner_for(args: argparse.Namespace) -> Callable[[Any], Learner]:
     if args.weights and args.device != "cpu":
         raise ValueError(f"--weights {args.weights} is for a CPU")
     sizes = whole_number("--block-size", args.block_size, 1, 16), whole_number("--layers", args.layers, 1, 16)
-    name = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
-    return functools.partial(DSparkLearner, settings=DSparkSettings(*common, *sizes), name=name)
+    return functools.partial(DSparkLearner, settings=DSparkSettings(*common, *sizes), name=args.model)
 
 
 def _checked(prompts: Sequence[Prompt], folders: Sequence[Path], encoder: Encoder, skip_refused: bool) -> list[Prompt]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specops.training.files import WEIGHTS, check_same, damaged, expecting_parts, read_tensors, write_tensors
+from specops.training.files import CONFIG, WEIGHTS, check_same, damaged, expecting_parts, read_tensors, write_tensors
 from specops.training.learner import Learner
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -44,9 +44,14 @@ class Run:
         if self.stored:
             self._restore()
 
+    @property
+    def is_written(self) -> bool:
+        """Then it is left as it is: a DREAM drafter may have learnt more since."""
+        return self.done == self.total and all((self.folder / file).exists() for file in (CONFIG, WEIGHTS))
+
     def fit(self) -> Iterator[float]:
         """Yields the loss of each step that is left, and then writes the drafter."""
-        if self.done == self.total and (self.folder / WEIGHTS).exists():  # it may have learnt more since
+        if self.is_written:
             return
         saved = time.monotonic()
         while self.done < self.total:

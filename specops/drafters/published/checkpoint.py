@@ -160,7 +160,7 @@ class Checkpoint:
         kinds.sort(key=lambda file: not _is_cached(self.name, file))  # with no network, the others cannot be ruled out
         found = next((path for file in kinds if (path := find_file(self.name, file))), None)
         if found is None:
-            raise self.refusal(f"it has no {WEIGHTS}. {PICKLES}")
+            raise self.refusal(f"it has no {WEIGHTS}, and no {INDEX}. {PICKLES}")
         if found.name != INDEX:
             return dict.fromkeys(self._open(found.name).keys(), found.name)
         files = read_json(found).get("weight_map")
@@ -180,6 +180,10 @@ class Checkpoint:
 
     def __contains__(self, key: str) -> bool:
         return key in self.files
+
+    def type_of(self, key: str) -> str:
+        """In safetensors' words, without reading it."""
+        return str(self._open(self.files[key]).get_slice(key).get_dtype())
 
     def tensor(self, key: str, *shape: int | None) -> Tensor:
         """None in the shape is any size. A CPU reads 16-bit floats as they are, and a GPU takes the target's type."""

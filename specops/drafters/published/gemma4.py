@@ -35,7 +35,8 @@ class Gemma4Assistant(SerialDrafter):
         self.runner = Runner(_load_body(checkpoint), Architecture(tuple(_shared_layers(checkpoint))))
         self.project_in = checkpoint.matrix("pre_projection.weight", size, 2 * target_size)
         self.project_out = checkpoint.matrix("post_projection.weight", target_size, size)
-        self.embeddings, self.scale = embeddings_of(checkpoint), float(target.inner.get_input_embeddings().embed_scale)
+        scaled = next(each for each in target.inner.get_input_embeddings().modules() if hasattr(each, "embed_scale"))
+        self.embeddings, self.scale = embeddings_of(checkpoint), float(scaled.embed_scale)  # under any adapter
         key = "lm_head.weight" if "lm_head.weight" in checkpoint else "model.embed_tokens.weight"
         self.head = (ClusteredHead if outer.use_ordered_embeddings else ReducedHead)(checkpoint, vocab, key)
         self._target_layers = target.architecture.layers

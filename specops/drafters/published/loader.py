@@ -107,7 +107,12 @@ def load_drafter(
         raise ValueError(f"the drafter {name} cannot be loaded: {found}{code}. These are read: {', '.join(FORMATS)}")
     with torch.inference_mode(False), torch.no_grad():
         checkpoint = Checkpoint(name, config, runner, weights, tensors)
-        drafter = build(checkpoint, tree="best" if tree == "merged" else tree, nodes=nodes, **options)
+        try:
+            drafter = build(checkpoint, tree="best" if tree == "merged" else tree, nodes=nodes, **options)
+        except TypeError as error:
+            if unknown := [option for option in options if f"unexpected keyword argument {option!r}" in str(error)]:
+                raise TypeError(f"the drafter {name} is {kind or 'mtp'}, which takes no {unknown[0]}") from None
+            raise
     return WithLookups(drafter, nodes) if tree == "merged" else drafter
 
 

@@ -1,12 +1,13 @@
 """The multi-token prediction (MTP) head in the target's own checkpoint: one more of its layers, run by transformers."""
 
 import copy
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from specops.drafters.published.checkpoint import CONFIG, Checkpoint
 from specops.drafters.published.layer import look_up
@@ -48,20 +49,36 @@ def _load(checkpoint: Checkpoint) -> Any:
         vars(config)[name] = (getattr(config, name, None) or [usual])[:1]
     if (kind := config.mtp_layer_types[0]) not in ("full_attention", "sliding_attention"):
         raise checkpoint.refusal(f"the target's MTP layer is {kind!r}, and only plain attention is run")
+    patterns = [r"^(model\.)?mtp[._]", rf"^model\.layers\.{checkpoint.target.depth}\."]
+    _check_tensors(checkpoint, config.name_or_path, "|".join(patterns))
     described = copy.copy(target)
     described.config, described._weight_conversions = config, None
-    described._keys_to_ignore_on_load_unexpected = [
-        r"^(model\.)?mtp[._]",
-        rf"^model\.layers\.{checkpoint.target.depth}\.",
-    ]
+    described._keys_to_ignore_on_load_unexpected = patterns
+    # Stand-ins, or an adapter's tensors on these two would be looked for in the checkpoint.
+    described._modules = target._modules | {"lm_head": nn.Linear(1, 1, bias=False)}
+    described.get_input_embeddings = lambda: nn.Embedding(1, 1)
     try:
         model = MtpModel.from_pretrained(described)
-    except Exception as error:  # of many types, for a model that has no such head
-        cause = "" if "weights are missing" in str(error) else f" that can be read: {textwrap.shorten(str(error), 200)}"
-        raise checkpoint.refusal(f"{target.name_or_path} has no MTP head{cause}") from error
+    except Exception as error:  # of many types
+        cause = textwrap.shorten(str(error).rpartition("?): ")[2], 200)
+        if "weights are missing" in str(error):
+            cause = f"it lacks {cause}"
+        elif "mismatched" in str(error):
+            cause = "a tensor is misshapen, which transformers' report above names"
+        raise checkpoint.refusal(f"the MTP head of {target.name_or_path} cannot be read: {cause}") from error
     # A graph must read no tensor of the target's that may be moved.
     model.embed_tokens, model.shared_head, model.rotary_emb = None, None, copy.deepcopy(model.rotary_emb)
     return model.to(target.device).eval()
+
+
+def _check_tensors(checkpoint: Checkpoint, folder: str, pattern: str) -> None:
+    """transformers would cast a quantised one, and drop its scales."""
+    stored = Checkpoint(folder, {}, checkpoint.target)
+    if not (keys := [key for key in stored.files if re.search(pattern, key)]):
+        raise checkpoint.refusal(f"{checkpoint.target.inner.name_or_path} has no MTP head")
+    for key in keys:
+        if (kind := stored.type_of(key)) not in ("F32", "BF16", "F16", "I64"):
+            raise checkpoint.refusal(f"{key} is {kind}, and quantised checkpoints are not read")
 
 
 def _folder_of(checkpoint: Checkpoint) -> str:
