@@ -1,13 +1,14 @@
-"""Writes a file whole or not at all."""
+"""Writes a file whole or not at all, and reads a small one of JSON."""
 
 import contextlib
 import fcntl
+import json
 import os
 import stat
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 PREFIX = ".specops-"  # of a file that is being written, which its writer keeps locked
 
@@ -42,6 +43,14 @@ def check_replaceable(path: Path, kind: str, read: Callable[[Path], object]) -> 
         is_ours = False
     if not is_ours:
         raise ValueError(f"{path} exists and is not a {kind}, so it is not replaced")
+
+
+def read_json(path: Path, most_bytes: int) -> Any:
+    with path.open("rb") as file:
+        try:
+            return json.loads(file.read(most_bytes))  # of bytes, so that it finds the encoding
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not JSON of up to {most_bytes >> 20} MB: {error}") from None
 
 
 def remove_abandoned(folder: Path) -> None:

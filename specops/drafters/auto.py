@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from specops import _host
+from specops.drafters.base import depths_for
 from specops.drafters.recycling import Recycling
 from specops.drafters.tree_size import TreeSizer
 from specops.runtime.draft import Draft
@@ -47,7 +48,7 @@ class AutoDrafter(Recycling):
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         self.began = time.perf_counter()
         roots, limits = len(requests), self.limits
-        depths = [min(request.room - 1, most) for request, most in zip(requests, limits.depths(roots), strict=True)]
+        depths = depths_for(requests, limits)
         budget = min(self.sizer.most_rows(roots) - roots, limits.budget)
         chances = self.grower.grow([self.sequences[each.index] for each in requests], depths, budget, limits.nodes)
         return [Draft(tokens, parents) for tokens, parents in self.grower.keep(self.sizer.choose(roots, chances))]

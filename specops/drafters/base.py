@@ -169,6 +169,11 @@ def check_running(running: Mapping[int, Request], requests: Sequence[Request]) -
         raise RuntimeError("this drafter has since started another batch: give each Decoder one of its own")
 
 
+def depths_for(requests: Sequence[Request], limits: Limits) -> list[int]:
+    """How deep each request's tree may be."""
+    return [min(each.room - 1, most) for each, most in zip(requests, limits.depths(len(requests)), strict=True)]
+
+
 def propose_under(
     drafter: Drafter, requests: Sequence[Request], limits: Limits, controllers: Sequence[Controller]
 ) -> Sequence[Draft]:

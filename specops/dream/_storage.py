@@ -4,12 +4,11 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from specops._files import replacing
+from specops._files import read_json, replacing
 from specops.dream._network import Config, Network
 from specops.training.files import CONFIG, VERSION, WEIGHTS, check_same, check_version, read_tensors, write_tensors
 
@@ -17,23 +16,15 @@ FORMAT = "specops-dream"
 MAX_CONFIG_BYTES = 1 << 20
 
 
-def _config_fields(path: Path) -> Any:
-    with path.open("rb") as file:
-        try:
-            return json.loads(file.read(MAX_CONFIG_BYTES))  # of bytes, so that it finds the encoding
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not JSON of up to {MAX_CONFIG_BYTES >> 20} MB: {error}") from None
-
-
 def holds_drafter(folder: Path) -> bool:
-    fields = _config_fields(folder / CONFIG) if (folder / CONFIG).is_file() else None
+    fields = read_json(folder / CONFIG, MAX_CONFIG_BYTES) if (folder / CONFIG).is_file() else None
     return isinstance(fields, dict) and fields.get("format") == FORMAT
 
 
 def read_config(folder: Path) -> Config:
     if not (path := folder / CONFIG).is_file():
         raise ValueError(f"{folder} holds no drafter: it has no {CONFIG}. `specops train` makes one")
-    check_version(path, fields := _config_fields(path), FORMAT)
+    check_version(path, fields := read_json(path, MAX_CONFIG_BYTES), FORMAT)
     try:
         return Config(**{field.name: fields[field.name] for field in dataclasses.fields(Config)})
     except KeyError as error:

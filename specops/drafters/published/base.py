@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from specops._library import MAX_POSITIONS
-from specops.drafters.base import Drafter, check_running
+from specops.drafters.base import Drafter, check_running, depths_for
 from specops.drafters.published.checkpoint import Checkpoint
 from specops.drafters.published.passes import Passes
 from specops.drafters.shapes import Grown
@@ -93,7 +93,7 @@ class PublishedDrafter(Drafter):
         return plan, joined.float() if joined.is_cpu else joined
 
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
-        limits, depths = self.limits, depths_for(requests, self)
+        limits, depths = self.limits, depths_for(requests, self.limits)
         nodes = min(self.nodes or (self.depth + 1 if self.tree == "chain" else NODES[self.device.type]), limits.nodes)
         if (depth := min(self.depth, nodes - 1, max(depths))) < 1:
             return [Draft()] * len(requests)
@@ -111,11 +111,6 @@ class PublishedDrafter(Drafter):
         rows = owners_of(torch.arange(len(source), device=self.device), cu_nodes), source.long().clamp(min=0)
         ids, weights = grown.distributions
         return DeviceDrafts(tokens, parents, cu_nodes, (ids[rows], weights[rows]))
-
-
-def depths_for(requests: Sequence[Request], drafter: Drafter) -> list[int]:
-    """How deep each request's tree may be."""
-    return [min(each.room - 1, most) for each, most in zip(requests, drafter.limits.depths(len(requests)), strict=True)]
 
 
 def within(grown: Grown, depths: list[int], depth: int) -> Tensor:

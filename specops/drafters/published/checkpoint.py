@@ -1,7 +1,6 @@
 """A drafter's config and safetensors, from a folder or the Hub. Its code and its pickles are never fetched or run."""
 
 import functools
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from specops._checks import FLOATS, INDICES, amount, whole_number
+from specops._files import read_json
 from specops.ops.weights import quantize_weight
 from specops.runtime.runner import Runner
 from specops.runtime.weights import BITS
@@ -51,13 +51,8 @@ def _is_cached(name: str, file: str) -> bool:
     return not Path(name).is_dir() and isinstance(try_to_load_from_cache(name, file), str)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        try:
-            fields = json.loads(file.read(MAX_JSON_BYTES))  # of bytes, so that it finds the encoding
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not JSON of up to {MAX_JSON_BYTES >> 20} MB: {error}") from None
-    if not isinstance(fields, dict):
+def _read_object(path: Path) -> dict[str, Any]:
+    if not isinstance(fields := read_json(path, MAX_JSON_BYTES), dict):
         raise ValueError(f"{path} must hold a JSON object, got {fields!r:.80}")
     return fields
 
@@ -65,7 +60,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(name: str) -> dict[str, Any]:
     if (path := find_file(name, CONFIG)) is None:
         raise ValueError(f"{name} holds no drafter: it has no {CONFIG}")
-    return read_json(path)
+    return _read_object(path)
 
 
 class Checkpoint:
@@ -163,7 +158,7 @@ class Checkpoint:
             raise self.refusal(f"it has no {WEIGHTS}, and no {INDEX}. {PICKLES}")
         if found.name != INDEX:
             return dict.fromkeys(self._open(found.name).keys(), found.name)
-        files = read_json(found).get("weight_map")
+        files = _read_object(found).get("weight_map")
         if not isinstance(files, dict) or any(Path(str(file)).name != file for file in files.values()):
             raise self.refusal(f"its {INDEX} must have a weight_map from tensors to files beside it")
         return files

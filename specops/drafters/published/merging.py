@@ -12,8 +12,8 @@ from torch import Tensor
 
 from specops.controllers._base import Controller
 from specops.drafters.auto import AutoDrafter
-from specops.drafters.base import Drafter, Wrapper, check_running
-from specops.drafters.published.base import depths_for, within
+from specops.drafters.base import Drafter, Wrapper, check_running, depths_for
+from specops.drafters.published.base import within
 from specops.ops.candidates import tree_merge, tree_select
 from specops.runtime import graphs
 from specops.runtime.draft import DeviceDrafts, Draft
@@ -91,7 +91,7 @@ class WithLookups(Wrapper):
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         check_running(self._running, requests)
         self._requests, self._began, roots = requests, perf_counter(), len(requests)
-        most, depths = self.sizer.most_rows(roots), depths_for(requests, self)
+        most, depths = self.sizer.most_rows(roots), depths_for(requests, self.limits)
         nodes = min(self.nodes or min(most - roots + 1, 4 * most // roots, MOST_SIZED_NODES), self.limits.nodes)
         found = [
             self.lookups.likeliest_tree(request, nodes - 1, depth)
