@@ -48,6 +48,7 @@ def refusal(folder, model=None, **options):
         (dict(aux_hidden_state_layer_ids=[0, 3]), "for a target with 3 layers or more, and LlamaForCausalLM has 2"),
         (dict(aux_hidden_state_layer_ids="1"), "must be a list of numbers"),
         (dict(layers=dict(model_type="own")), "no layers of the type 'own'"),
+        (dict(layers=dict(rope_parameters=dict(rope_theta=1e4, partial_rotary_factor=0.5))), "is partial"),
         (dict(layers=dict(model_type="mamba")), "its layers have no"),
         (dict(layers=dict(num_hidden_layers=10**9)), "num_hidden_layers must be from 1 to 1024"),
         (dict(layers=dict(hidden_act="gelu")), "only silu"),

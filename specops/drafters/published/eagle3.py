@@ -22,8 +22,6 @@ class Eagle3(SerialDrafter):
         checkpoint.check_target(hidden_size=target_size, vocab_size=config.vocab_size)
         if not isinstance(nested, dict) or not nested.get("use_aux_hidden_state", True):
             raise checkpoint.refusal("its eagle_config must leave use_aux_hidden_state on")
-        if (config.rope_parameters or {}).get("partial_rotary_factor", 1) != 1:
-            raise checkpoint.refusal("its rotary embedding is partial")
         self.observed_layers = _observed_layers(checkpoint, nested)
         count = len(self.observed_layers)
 

@@ -50,7 +50,8 @@ class Rotary:
             module = LlamaRotaryEmbedding(checkpoint.layer_config)
         except (KeyError, TypeError) as error:
             raise checkpoint.refusal(f"its rotary embedding is not known: {error}") from None
-        if module.rope_type in ("dynamic", "longrope") or 2 * len(module.inv_freq) != head_dim:
+        share = checkpoint.layer_config.rope_parameters.get("partial_rotary_factor", 1)  # Llama's default ignores it
+        if module.rope_type in ("dynamic", "longrope") or share != 1 or 2 * len(module.inv_freq) != head_dim:
             raise checkpoint.refusal(
                 f"its rotary embedding ({module.rope_type}) is partial, or changes with the length"
             )
