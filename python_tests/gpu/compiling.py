@@ -16,7 +16,7 @@ import tempfile
 
 import torch
 
-from python_tests.gpu.wgmma_races import races
+from python_tests.gpu.wgmma_races import races, stale_reads
 
 
 def indices(*shape, dtype=torch.int32):
@@ -75,6 +75,8 @@ def wgmma_races(kernel):
 def resources(kernel):
     found = wgmma_races(kernel)
     assert not found, f"{kernel.name} overwrites a wgmma's left operand in flight: convert the right one. {found}"
+    found = stale_reads(kernel.asm["ptx"])
+    assert not found, f"{kernel.name} may lose a loop's products: do not negate or bitcast their sum. {found}"
     usage = dump(kernel, "-res-usage")
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),

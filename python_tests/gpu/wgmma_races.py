@@ -1,6 +1,7 @@
-"""Finds a known fault of ptxas before 13.3, with which Triton 3.6 assembles for Hopper.
+"""Finds two faults of ptxas 12.8, with which Triton 3.6 assembles for Hopper.
 
-wgmma reads its register operand while later instructions run, and ptxas may overwrite it before the wait.
+wgmma reads its register operand while later instructions run, and ptxas before 13.3 may overwrite it before the wait.
+And once ptxas before 13.0 has unrolled a loop of wgmma, an integer instruction reads an accumulator's first value.
 """
 
 import re
@@ -42,3 +43,11 @@ def races(sass):
         if not re.fullmatch(r"BRA 0x\w+|EXIT", text):
             paths.append((address + 16, groups))
     return sorted(found)
+
+
+def stale_reads(ptx):
+    """The integer instructions on an accumulator that was given a first value. Triton 3.6 negates with a xor."""
+    accumulators = set(re.findall(r"%\w+", " ".join(re.findall(r"wgmma\.mma_async\S*\.f32\.\S* {(.*?)}", ptx))))
+    accumulators &= set(re.findall(r"mov\.b32\s+(%\w+),", ptx))
+    instructions = re.findall(r"^\s*((?!mov|st|selp|shfl)\w+\.[\w.]*[bsu]32\s+%\w+,(.*));", ptx, re.MULTILINE)
+    return [text for text, operands in instructions if accumulators.intersection(re.findall(r"%\w+", operands))]

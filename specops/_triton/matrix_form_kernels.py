@@ -96,7 +96,8 @@ def _scan_tile(met, requested, start, tile, mask, words, tree, block, inputs, ou
     head = block[0]
     y, known = met[0] * factor(work, tile, head, OF_QUERY, FORM)[None, :], met[1]
     if FORM.delta:
-        known *= factor(work, tile, head, OF_KEY, FORM)[None, :]
+        # The sum is never negated: Triton 3.6 does that with a xor, for which ptxas 12.8 reads its first value, 0.
+        known = tl.fma(known, factor(work, tile, head, OF_KEY, FORM)[None, :], 0.0)
     if FORM.earlier_tiles:
         for first in tl.range(0, start, 32, num_stages=1, disable_licm=True):
             above = open_tile(mask, tree, first, FORM)[0]
