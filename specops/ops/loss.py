@@ -66,7 +66,8 @@ def _loss_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Each token's loss, its summary, and if wanted the gradient of its loss by its hidden state."""
     tokens, width = hidden.shape[0], Options(kind, k, temperature).summary_floats
-    return floats(hidden, tokens), floats(hidden, tokens, width), floats(hidden, tokens, hidden.shape[-1] * with_slope)
+    slopes = hidden.shape[-1] if with_slope else 0
+    return floats(hidden, tokens), floats(hidden, tokens, width), floats(hidden, tokens, slopes)
 
 
 @op_from_fake()
