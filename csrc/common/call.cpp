@@ -24,10 +24,10 @@ static bool fits_its_storage(AtenTensorHandle handle, const Tensor& tensor) {
   return offset * tensor.element_bytes() + int64_t(memory.end - memory.begin) <= bytes;
 }
 
-// Six bits to a character, as Python takes the layout for text. A seventh says that more follow.
+// Seven bits to a byte. The eighth says that more follow.
 void Call::describe(uint64_t word) {
   if (stack_.runs) return;
-  for (; word >= 64; word >>= 6) layout_ += char(64 | (word & 63));
+  for (; word >= 128; word >>= 7) layout_ += char(128 | (word & 127));
   layout_ += char(word);
 }
 
@@ -159,8 +159,11 @@ void Call::give_results() {
   }
 }
 
+// The layout goes as integers, as torch never frees a string that an op returns.
 void Call::give_description() {
-  stack_.values[0] = torch::stable::detail::from(layout_);
+  std::vector<int64_t> words((layout_.size() + 7) / 8);
+  std::copy(layout_.begin(), layout_.end(), reinterpret_cast<char*>(words.data()));
+  stack_.values[0] = torch::stable::detail::from(words);
   stack_.values[1] = torch::stable::detail::from(addresses_);
 }
 
@@ -172,7 +175,7 @@ void define_op(const std::string& name, const std::string& parameters, const std
   static Library cuda(Library::Kind::IMPL, "specops", "CUDA", __FILE__, __LINE__);
   const std::string checker = "_check_" + name, signature = "(" + parameters + ") -> ";
   schemas.def((name + signature + results).c_str())
-      .def((checker + signature + "(str layout, int[] addresses)").c_str());
+      .def((checker + signature + "(int[] layout, int[] addresses)").c_str());
   cpu.impl(name.c_str(), plain.run).impl(checker.c_str(), plain.check);
   cuda.impl(checker.c_str(), plain.check);
   if (!cuda_in_python) cuda.impl(name.c_str(), plain.run);

@@ -42,8 +42,9 @@ class Loop:
             mask, _ = specops.tree_mask(self.parents, self.cu_nodes, 5)
             specops.kv_append(self.embedding[tokens], None, self.cache, None, *paged, self.cu_nodes)
             seen, _ = specops.tree_attention(self.q, self.cache, self.cache, *paged, self.cu_nodes, mask, window=WINDOW)
+            logits = (seen.mT * self.weight).sum(1)  # cuBLAS would keep a workspace for each new stream
             emitted, path, lengths, _ = specops.verify(
-                seen[:, 0] @ self.weight, tokens, self.parents, self.cu_nodes, 3, positions=self.prefix, **self.controls
+                logits, tokens, self.parents, self.cu_nodes, 3, positions=self.prefix, **self.controls
             )
             specops.kv_compact([self.cache], *paged, path, lengths)
             x = tokens.float().view(5, 1, 1)

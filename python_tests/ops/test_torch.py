@@ -79,14 +79,18 @@ def heap_bytes():
     return counts[4] + counts[7]  # mapped, and in use
 
 
-@pytest.mark.parametrize("refused", [False, True])
-@pytest.mark.parametrize("op", OPS)
-def test_no_call_leaks(op, refused):
+@pytest.mark.parametrize(
+    ("op", "way"),
+    [*((op, way) for op in OPS for way in ("run", "refused")), ("tree_attention", "only checked")],
+)
+def test_no_call_leaks(op, way):
+    """A GPU runs the checks apart, before each Triton call."""
+
     def calls(count):
         for _ in range(count):
             # Fresh tensors, so that a reference kept to an argument shows too.
             fresh, named = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-            if refused:
+            if way == "refused":
                 doubles = torch.utils._pytree.tree_map(torch.Tensor.double, fresh[wrong])
                 with pytest.raises(ValueError, match="must be"):
                     overload(*fresh[:wrong], doubles, *fresh[wrong + 1 :], **named)
@@ -94,6 +98,8 @@ def test_no_call_leaks(op, refused):
                 overload(*fresh, **named)
 
     overload, args, kwargs = call_of(op)
+    if way == "only checked":
+        overload = getattr(torch.ops.specops, f"_check_{op}").default
     wrong = int(isinstance(args[1], torch.Tensor))
     calls(300)
     before = heap_bytes()

@@ -14,7 +14,7 @@ from specops._triton import recipes, tuning
 
 MOST_RECIPES = 4096  # each takes a few kilobytes
 
-_recipes: dict[tuple[str, str], recipes.Recipe] = {}
+_recipes: dict[tuple[Any, ...], recipes.Recipe] = {}
 _DOT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -110,9 +110,11 @@ def launch(planner: str, first: Tensor, *args: Any, **kwargs: Any) -> Any:
     return results
 
 
-def launch_checked(planner: str, layout: str, addresses: list[int], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def launch_checked(
+    planner: str, layout: Sequence[Any], addresses: list[int], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     """Runs a call that its op's check has described, and plans each layout once. Given `out`, it returns nothing."""
-    recipe, index = _recipes.get((planner, layout)), args[0].get_device()
+    recipe, index = _recipes.get(key := (planner, *layout)), args[0].get_device()
     if recipe and (index < 0 or index == torch.cuda.current_device()):
         return recipe.run(addresses)
     with torch.cuda.device(index):
@@ -122,5 +124,5 @@ def launch_checked(planner: str, layout: str, addresses: list[int], args: Sequen
         results, steps = None if "out" in kwargs else results, [each.step(each.run()) for each in launches]
     if len(_recipes) >= MOST_RECIPES:
         _recipes.clear()
-    _recipes[planner, layout] = recipes.Recipe(addresses, results, steps, device)
+    _recipes[key] = recipes.Recipe(addresses, results, steps, device)
     return results
