@@ -5,6 +5,8 @@ Each Triton call goes through the real launcher to a driver that only takes note
 
 import itertools
 import json
+import pathlib
+import tempfile
 from unittest import mock
 
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,9 +15,11 @@ import specops
 from python_tests.decoding.models import prompts, tiny
 from python_tests.gpu.driver import GPU_KERNELS, pretending
 from python_tests.gpu.layer_cases import REFERENCES
+from python_tests.published import blocks, serial_models
 from specops import drafters
 from specops._library import TRITON_PLANNERS
 from specops._triton import launching
+from specops.drafters.published import passes
 from specops.dream import DreamDrafter
 from specops.runtime import admission, fused, graphs
 from specops.runtime.cache import Cache
@@ -66,12 +70,14 @@ def counts(compiler, model, drafter):
 if __name__ == "__main__":
     with (
         mock.patch.multiple(graphs, DEVICES=["cpu"], Capturer=Capturer),
+        mock.patch.object(passes, "Capturer", Capturer),
         mock.patch.dict(fused.BODIES, cpu=fused.GpuBody),
         mock.patch.object(launching, "launch", launch),
         mock.patch.object(admission, "_is_float32", lambda runner: False),
         mock.patch.object(Cache, "_empty", lambda *given, own=Cache._empty: own(*given).zero_()),  # as no replay writes
         pretending() as compiler,
         AlsoOnGpu(),
+        tempfile.TemporaryDirectory() as folder,
     ):
         # Each has a width of its own, so that none finds its kernels compiled for another.
         models = (
@@ -90,5 +96,8 @@ if __name__ == "__main__":
             lambda model: drafters.searched_layers(model, 0.5, depth=2, trials=1),
             lambda model: drafters.staged(small, None, depth=2),
             lambda model: DreamDrafter(model),
+            lambda model: specops.load_drafter(blocks.saved(pathlib.Path(folder), model), model),
         ):
             print(json.dumps(counts(compiler, model := next(models).half(), make(model))))
+        model, source, _ = serial_models.eagle3(pathlib.Path(folder))
+        print(json.dumps(counts(compiler, model, specops.load_drafter(source, model, width=20, depth=2))))

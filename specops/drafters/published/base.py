@@ -1,6 +1,7 @@
 """What the published drafters share: they follow the target's hidden states, and cut their candidates to trees."""
 
 import abc
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from specops.drafters.published.checkpoint import Checkpoint
 from specops.drafters.published.passes import Passes
 from specops.drafters.shapes import Grown
 from specops.ops.candidates import tree_select
+from specops.ops.warm_up import MAX_BATCH_SIZE, warm_up
 from specops.runtime.cache import Cache
 from specops.runtime.draft import DeviceDrafts, Draft, owners_of
 from specops.runtime.plan import Plan
@@ -38,6 +40,8 @@ class PublishedDrafter(Drafter):
         self.passes, self._target = Passes(self.device), _sizes(checkpoint.target.inner)
         self._running: dict[int, Request] = {}
         self._unread: dict[int, tuple[int, Tensor]] = {}  # the first's position, and the target's states from there
+        self._warmed: set[tuple[bool, int]] = set()  # whether greedy, and the batch's size
+        self._have_joined = False
 
     @abc.abstractmethod
     def candidates(self, requests: Sequence[Request], depth: int, nodes: int) -> Grown:
@@ -56,8 +60,32 @@ class PublishedDrafter(Drafter):
 
     def join(self, requests: Sequence[Request]) -> None:
         self._running |= {request.index: request for request in requests}
+        self._have_joined = True
 
     def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
+        self.note_unread(requests, states)
+        if self._have_joined and self._use_graphs:
+            self._warm_up(requests)
+        self._have_joined = False
+
+    def _warm_up(self, requests: Sequence[Request]) -> None:
+        """Compiles what the batch's drafts will need, as it and their trees shrink."""
+        count = len(self._running)
+        sizes = {min(1 << bit, count, MAX_BATCH_SIZE) for bit in range(count.bit_length() + 1)}
+        for is_greedy, request in {not each.sampling.temperature: each for each in requests if each.room}.items():
+            if new := {size for size in sizes if (is_greedy, size) not in self._warmed}:
+                with self.passes.rehearsing(count):
+                    warm_up(functools.partial(self._rehearse, request), new)
+                self._warmed |= {(is_greedy, size) for size in new}
+
+    def _rehearse(self, request: Request) -> None:
+        """A tree for each size of the head's tiles. The first real draft stores the same keys again."""
+        unread = self._unread[request.index]
+        for nodes in (17, 33, max(self.nodes or 0, 65)):
+            self.candidates([request], min(self.depth, nodes - 1), nodes)
+            self._unread[request.index] = unread
+
+    def note_unread(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
         for request, rows in zip(requests, states, strict=True):
             if self.reads_only_last:
                 self._unread[request.index] = len(request.tokens) - 2, rows[-1:].clone()

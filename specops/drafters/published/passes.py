@@ -1,8 +1,9 @@
 """A drafter's paged cache, and its passes over that. Where the target's are CUDA graphs, so are these."""
 
 import bisect
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +24,23 @@ class Passes:
         self._graphs: dict[Any, Any] = {}
         self._held: Any = None  # the cache that they were captured on, which may be the target's, and its size
         self._requests = 0
+        self._rehearsed: dict[Any, tuple[Plan, Sequence[Tensor]]] | None = None
 
     def start(self, lengths: Sequence[int], use_graphs: bool) -> None:
         self.cache.reset(lengths)
         self.use_graphs, self._requests = use_graphs, 0
+
+    @contextlib.contextmanager
+    def rehearsing(self, requests: int) -> Iterator[None]:
+        """Nothing is captured meanwhile. Then each function that ran is compiled for each size, by a pass of padding."""
+        self._requests, self._rehearsed = max(self._requests, requests), {}
+        try:
+            yield
+            for (function, (plan, rows)), count in itertools.product(self._rehearsed.items(), graphs.ROWS):
+                padding = graphs.Inputs(self._size_of(plan)._replace(rows=count), self.cache.device)
+                function(padding.plan(plan.cache, False), *(each.new_zeros(count, *each.shape[1:]) for each in rows))
+        finally:
+            self._rehearsed = None
 
     def run(self, function: Callable[..., Any], plan: Plan, *rows: Tensor) -> Any:
         """`function(plan, *rows)`: a tensor with a row for each of the plan's tokens, a tuple of those, or None.
@@ -34,7 +48,9 @@ class Passes:
         It must be the same function (or method) each time, read only the plan's tensors, and bear rows of padding.
         """
         count = len(plan.tokens)
-        if not self.use_graphs or count > graphs.ROWS[-1]:
+        if self._rehearsed is not None:
+            self._rehearsed[function] = plan, rows
+        if not self.use_graphs or self._rehearsed or count > graphs.ROWS[-1]:
             return function(plan, *rows)
         if self._held != (held := (plan.cache, plan.cache.page_count)):  # its tensors have moved
             self._graphs, self._held, self._capturer = {}, held, Capturer(plan.cache.device)

@@ -62,8 +62,8 @@ class SerialDrafter(PublishedDrafter):
     def cache(self) -> Cache:
         return self.passes.cache
 
-    def observe_hidden(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
-        super().observe_hidden(requests, states)
+    def note_unread(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
+        super().note_unread(requests, states)
         for request in requests:
             first, rows = self._unread[request.index]
             if len(rows) > MOST_UNREAD and request.room:
