@@ -110,8 +110,9 @@ def _of_gpu(device):
         return _best(lambda: timeit.timeit(replay, number=1)) / count
 
     (first, second), one = buffer.chunk(2), buffer[:1]
+    # Not `copy_`: in a graph that goes to a copy engine, which is a third slower than a kernel.
     return Rates(
-        buffer.nbytes / seconds(buffer.sum), first.nbytes / seconds(lambda: second.copy_(first)),
+        buffer.nbytes / seconds(buffer.sum), first.nbytes / seconds(lambda: torch.neg(first, out=second)),
         buffer.nbytes / seconds(buffer.neg_), 2 * len(square) ** 3 / seconds(lambda: square @ square, 20),
         seconds(one.neg_, 500),
     )  # fmt: skip

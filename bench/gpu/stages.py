@@ -39,7 +39,7 @@ def sanitized(tool, family, selection=""):
 
 
 CUDA_FAMILIES = ("tree", "gather", "kv_cache", "verify", "verify_options", "sampling", "candidates", "commits")
-CUDA_FAMILIES += ("merge", "relaxed", "fuzz")
+CUDA_FAMILIES += ("block_tree", "merge", "relaxed", "fuzz")
 SCAN_KINDS = ("mamba1", "mamba2", "gdn", "kda", "conv")
 BENCH_PARTS = {
     "attention": "tree_attention or attention_mass or quantize or lm_head",
@@ -67,7 +67,7 @@ STAGES = {
     ],
     "sparse": [on_cuda("mass"), on_cuda("attention_windows"), needing_gpu("test_sparse.py")],
     "loss": [on_cuda("loss"), needing_gpu("ops/test_loss_torch.py")],
-    "systems": [needing_gpu("dream"), pytest("python_tests/pipeline", "-k", "cuda")],
+    "systems": [*map(needing_gpu, ("dream", "published")), pytest("python_tests/pipeline", "-k", "cuda")],
     "graphs": [
         [*needing_gpu("ops/test_torch.py"), "-k", "graph"],
         needing_gpu("gpu"),
