@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "common/views.h"
+#include "host/cost_filter.h"
 #include "host/planner.h"
 #include "host/tree_grower.h"
 
@@ -39,12 +40,17 @@ std::shared_ptr<CorpusIndex> index_corpus(const pybind11::buffer& text) {
 }  // namespace specops
 
 PYBIND11_MODULE(_host, module) {
-  using specops::CorpusIndex, specops::TreeGrower;
+  using specops::CorpusIndex, specops::CostFilter, specops::TreeGrower;
   module.attr("GUESSES") = specops::Recycler::kWidth;
   module.attr("SHARED") = TreeGrower::kShared;
   pybind11::class_<CorpusIndex, std::shared_ptr<CorpusIndex>>(module, "CorpusIndex")
       .def(pybind11::init(&specops::index_corpus))
       .def("tree", &CorpusIndex::tree);
+  pybind11::class_<CostFilter>(module, "CostFilter")
+      .def(pybind11::init<const std::vector<int>&>())
+      .def("ratio", &CostFilter::ratio)
+      .def("record", &CostFilter::record)
+      .def("doubt", &CostFilter::doubt);
   pybind11::class_<TreeGrower>(module, "TreeGrower")
       .def(pybind11::init<std::shared_ptr<CorpusIndex>>(), pybind11::arg("corpus") = nullptr)
       .def("start", &TreeGrower::start)
@@ -52,7 +58,7 @@ PYBIND11_MODULE(_host, module) {
       .def("end_sequence", &TreeGrower::end_sequence)
       .def("rewind", &TreeGrower::rewind)
       .def("grow", &TreeGrower::grow, pybind11::arg(), pybind11::arg(), pybind11::arg(),
-           pybind11::arg() = specops::kMaxNodes)
+           pybind11::arg() = specops::kMaxNodes, pybind11::arg() = std::vector<float>())
       .def("keep", &TreeGrower::keep)
       .def("observe", &specops::observe);
   pybind11::class_<specops::TreePlanner>(module, "TreePlanner")

@@ -71,13 +71,16 @@ class TreeGrower {
 
   // Finds the `budget` nodes over all `sequences` that are likeliest to be accepted, each tree within its depth and
   // size. Returns those chances, falling. A node comes after its parent, so any number of the first ones form trees.
-  std::vector<float> grow(const std::vector<int>& sequences, const std::vector<int>& depths, int budget,
-                          int max_nodes) {
+  // With `worths`, each sequence's chances are multiplied by its own.
+  std::vector<float> grow(const std::vector<int>& sequences, const std::vector<int>& depths, int budget, int max_nodes,
+                          std::vector<float> worths) {
     if (sequences.size() != depths.size()) throw std::invalid_argument("each sequence must have a depth");
+    worths.resize(sequences.size(), 1);
     nodes_.clear();
     roots_ = 0;
     for (const int sequence : sequences) {
-      nodes_.push_back({Context(sequences_.at(sequence).tokens()), sequence, int(roots_++), -1, -1, 0, 1});
+      nodes_.push_back({Context(sequences_.at(sequence).tokens()), sequence, int(roots_), -1, -1, 0, worths[roots_]});
+      ++roots_;
     }
     std::priority_queue<Bud> buds;
     const auto expand = [&](size_t at) {

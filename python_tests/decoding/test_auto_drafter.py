@@ -7,7 +7,6 @@ import torch
 
 from specops import _host
 from specops.drafters.auto import AutoDrafter
-from specops.drafters.step_costs import SHELF_LIFE
 from specops.drafters.tree_size import TreeSizer
 from specops.ops.verify import verify
 from specops.runtime.request import Request
@@ -167,7 +166,7 @@ def test_a_slow_first_step_of_each_size_is_not_held_against_it():
 def test_the_size_follows_a_machine_that_changes():
     sizer = TreeSizer()
     assert usual_rows(sizer, lambda rows: rows) == 1
-    assert usual_rows(sizer, lambda rows: max(rows / 16, 1), steps=4 * SHELF_LIFE) == 16
+    assert usual_rows(sizer, lambda rows: max(rows / 16, 1), steps=1200) == 16
 
 
 def test_sure_guesses_get_a_larger_tree_than_poor_ones():
@@ -190,3 +189,20 @@ def test_the_first_tree_is_smaller_where_its_rows_would_touch_more_experts():
     dense, sparse = TreeSizer(), TreeSizer()
     sparse.expect("cpu", lambda rows: rows**0.6)
     assert sparse.choose(1, CHANCES[:3]) < dense.choose(1, CHANCES[:3]) == 3
+
+
+def test_rows_go_to_the_request_that_will_end_last_unless_others_wait_to_join():
+    def request(index, room):
+        return Request(index, [*range(100 * index, 100 * index + 30)] * 2, 60, room, SamplingParams())
+
+    def sizes(requests):
+        return [len(draft.tokens) for draft in drafter.propose(requests)]
+
+    drafter, batch = AutoDrafter(), [request(0, 8), request(1, 30), request(2, 8)]
+    drafter.sizer.choose = lambda roots, chances: 3
+    drafter.start(batch)
+    assert sizes(batch) == [0, 3, 0]
+    drafter.observe_end(batch.pop())
+    drafter.join([joined := request(3, 8)])
+    assert sizes([*batch, joined]) == [1, 1, 1]
+    assert len(set(drafter.sizer.worths([900, 1000]))) == 1  # such limits say nothing of where the texts end

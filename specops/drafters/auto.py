@@ -28,6 +28,7 @@ class AutoDrafter(Recycling):
         self.grower.start()
         self.sequences: dict[int, int] = {}  # the grower's number for each request
         self.join(requests)
+        self._refilled = 0  # the batch's size when others last joined it
 
     def join(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -35,6 +36,7 @@ class AutoDrafter(Recycling):
             self.sequences[request.index] = self.grower.add_sequence(
                 request.tokens, request.prompt_length, temperature, request.seed, group
             )
+        self._refilled = len(self.sequences)
         if any(request.group is not None for request in requests):
             self.sizer.forget_rate()
 
@@ -50,8 +52,15 @@ class AutoDrafter(Recycling):
         roots, limits = len(requests), self.limits
         depths = depths_for(requests, limits)
         budget = min(self.sizer.most_rows(roots) - roots, limits.budget)
-        chances = self.grower.grow([self.sequences[each.index] for each in requests], depths, budget, limits.nodes)
+        sequences = [self.sequences[each.index] for each in requests]
+        chances = self.grower.grow(sequences, depths, budget, limits.nodes, self.worths(requests))
         return [Draft(tokens, parents) for tokens, parents in self.grower.keep(self.sizer.choose(roots, chances))]
+
+    def worths(self, requests: Sequence[Request]) -> list[float]:
+        """Of each request's tokens. They are alike while others wait to take the place of any that ends."""
+        if len(requests) in (1, self._refilled):
+            return [1.0] * len(requests)
+        return self.sizer.worths([request.room for request in requests])
 
     def likeliest_tree(self, request: Request, count: int, depth: int | None = None) -> Draft:
         """Of up to that many tokens, with their chances, whatever they cost. It is not to be observed."""

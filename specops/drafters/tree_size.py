@@ -14,6 +14,10 @@ from specops.drafters.step_costs import SIZES, StepCosts
 RATE_MEMORY = 0.97
 TRIAL_SHARE = 0.004
 HOPE = 2.5  # standard deviations
+HORIZON = 128  # tokens. With more room than that, a text's own end decides which request is the last
+LEAD_SCALE = 0.3  # times the root of the tokens left: the lead that makes a request e times less likely to be last
+STREAK = 7  # a request that has good drafts now will have more, which makes it so many times less likely to be last
+UPSET = 0.1  # the chance that leads mean nothing, as when texts stop early
 
 
 class TreeSizer:
@@ -53,6 +57,20 @@ class TreeSizer:
     def most_rows(self, roots: int) -> int:
         """At most twice what has been timed, so that one trial cannot cost much."""
         return max(roots, min(2 * max(roots, 2, self.costs.largest), SIZES[-1]))
+
+    def worths(self, rooms: Sequence[int]) -> list[float]:
+        """The time that a token of each request saves, over the mean, in a batch of two or more that none will join.
+
+        Each saves a later row. Only those of the request that ends last save a step.
+        """
+        count, left = len(rooms), [min(room, HORIZON) for room in rooms]
+        most = max(*left, 1)
+        odds = [math.exp((tokens - most) / (LEAD_SCALE * math.sqrt(most))) for tokens in left]
+        # The share of a step's cost that is not its rows'.
+        fixed = max((self.cost(1) / self.cost(count) * count - 1) / (count - 1), 0)
+        total = sum(odds)
+        chances = [each / (each + (total - each) * STREAK) for each in odds]
+        return [1 + fixed * (1 - UPSET) * (chance * count - 1) for chance in chances]
 
     def choose(self, roots: int, chances: Sequence[float], spent: float = 0.0) -> int:
         """How many of the nodes, whose chances of acceptance are given in falling order, to add to the roots.
