@@ -32,7 +32,7 @@ class Passes:
 
     @contextlib.contextmanager
     def rehearsing(self, requests: int) -> Iterator[None]:
-        """Nothing is captured meanwhile. Then each function that ran is compiled for each size, by a pass of padding."""
+        """Nothing is captured meanwhile. Then a pass of padding compiles each function that ran, for each size."""
         self._requests, self._rehearsed = max(self._requests, requests), {}
         try:
             yield
