@@ -59,6 +59,7 @@ PYBIND11_MODULE(_host, module) {
       .def("rewind", &TreeGrower::rewind)
       .def("grow", &TreeGrower::grow, pybind11::arg(), pybind11::arg(), pybind11::arg(),
            pybind11::arg() = specops::kMaxNodes, pybind11::arg() = std::vector<float>())
+      .def("best_chance", &TreeGrower::best_chance)
       .def("keep", &TreeGrower::keep)
       .def("observe", &specops::observe);
   pybind11::class_<specops::TreePlanner>(module, "TreePlanner")

@@ -106,6 +106,15 @@ class TreeGrower {
     return chances;
   }
 
+  // Of the sequence's likeliest next token.
+  float best_chance(int sequence) {
+    float best = 0;
+    for (const auto& candidate : predict(Context(sequences_.at(sequence).tokens()), sequence, 0)) {
+      best = std::max(best, candidate.chance);
+    }
+    return best;
+  }
+
   // Keeps the first `count` of the grown nodes, and returns each sequence's tree.
   std::vector<Tree> keep(size_t count) {
     nodes_.erase(nodes_.begin() + std::min(nodes_.size(), roots_ + count), nodes_.end());

@@ -205,4 +205,10 @@ def test_rows_go_to_the_request_that_will_end_last_unless_others_wait_to_join():
     drafter.observe_end(batch.pop())
     drafter.join([joined := request(3, 8)])
     assert sizes([*batch, joined]) == [1, 1, 1]
-    assert len(set(drafter.sizer.worths([900, 1000]))) == 1  # such limits say nothing of where the texts end
+
+
+def test_no_request_is_worth_less_for_drafts_that_all_have_or_for_a_far_limit():
+    worths = TreeSizer().worths
+    assert worths([30] * 3, [0.9] * 3) == pytest.approx([1] * 3)
+    assert worths([900, 1000], [0.2, 0.2]) == pytest.approx([1] * 2)
+    assert worths([30] * 3, [0.9, 0.2, 0.2])[0] < 0.5

@@ -60,7 +60,8 @@ class AutoDrafter(Recycling):
         """Of each request's tokens. They are alike while others wait to take the place of any that ends."""
         if len(requests) in (1, self._refilled):
             return [1.0] * len(requests)
-        return self.sizer.worths([request.room for request in requests])
+        chances = [self.grower.best_chance(self.sequences[request.index]) for request in requests]
+        return self.sizer.worths([request.room for request in requests], chances)
 
     def likeliest_tree(self, request: Request, count: int, depth: int | None = None) -> Draft:
         """Of up to that many tokens, with their chances, whatever they cost. It is not to be observed."""

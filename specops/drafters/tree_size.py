@@ -16,7 +16,7 @@ TRIAL_SHARE = 0.004
 HOPE = 2.5  # standard deviations
 HORIZON = 128  # tokens. With more room than that, a text's own end decides which request is the last
 LEAD_SCALE = 0.3  # times the root of the tokens left: the lead that makes a request e times less likely to be last
-STREAK = 7  # a request that has good drafts now will have more, which makes it so many times less likely to be last
+STREAK = 3  # good drafts now mean more to come: a sure one counts as so many of those leads
 UPSET = 0.1  # the chance that leads mean nothing, as when texts stop early
 
 
@@ -58,19 +58,18 @@ class TreeSizer:
         """At most twice what has been timed, so that one trial cannot cost much."""
         return max(roots, min(2 * max(roots, 2, self.costs.largest), SIZES[-1]))
 
-    def worths(self, rooms: Sequence[int]) -> list[float]:
+    def worths(self, rooms: Sequence[int], best_chances: Sequence[float]) -> list[float]:
         """The time that a token of each request saves, over the mean, in a batch of two or more that none will join.
 
         Each saves a later row. Only those of the request that ends last save a step.
         """
         count, left = len(rooms), [min(room, HORIZON) for room in rooms]
-        most = max(*left, 1)
-        odds = [math.exp((tokens - most) / (LEAD_SCALE * math.sqrt(most))) for tokens in left]
+        most, misses = max(*left, 1), 1 - sum(best_chances) / count  # where drafts are good, leads are soon lost
+        scale = misses / (LEAD_SCALE * math.sqrt(most))
+        odds = [math.exp((own - most) * scale - STREAK * best) for own, best in zip(left, best_chances, strict=True)]
         # The share of a step's cost that is not its rows'.
         fixed = max((self.cost(1) / self.cost(count) * count - 1) / (count - 1), 0)
-        total = sum(odds)
-        chances = [each / (each + (total - each) * STREAK) for each in odds]
-        return [1 + fixed * (1 - UPSET) * (chance * count - 1) for chance in chances]
+        return [1 + fixed * (1 - UPSET) * (each * count / sum(odds) - 1) for each in odds]
 
     def choose(self, roots: int, chances: Sequence[float], spent: float = 0.0) -> int:
         """How many of the nodes, whose chances of acceptance are given in falling order, to add to the roots.
