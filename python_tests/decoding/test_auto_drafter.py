@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from specops import _host
+from python_tests.decoding.models import prompts, tiny
+from specops import Decoder, Draft, Drafter, _host
 from specops.drafters.auto import AutoDrafter
 from specops.drafters.tree_size import TreeSizer
 from specops.ops.verify import verify
@@ -191,20 +192,32 @@ def test_the_first_tree_is_smaller_where_its_rows_would_touch_more_experts():
     assert sparse.choose(1, CHANCES[:3]) < dense.choose(1, CHANCES[:3]) == 3
 
 
-def test_rows_go_to_the_request_that_will_end_last_unless_others_wait_to_join():
-    def request(index, room):
-        return Request(index, [*range(100 * index, 100 * index + 30)] * 2, 60, room, SamplingParams())
+def test_rows_go_to_the_request_that_will_end_last_unless_others_may_join():
+    def sizes():
+        return [len(draft.tokens) for draft in drafter.propose(batch)]
 
-    def sizes(requests):
-        return [len(draft.tokens) for draft in drafter.propose(requests)]
-
-    drafter, batch = AutoDrafter(), [request(0, 8), request(1, 30), request(2, 8)]
+    texts = ([*range(first, first + 30)] * 2 for first in (0, 100, 200))
+    batch = [Request(index, next(texts), 60, room) for index, room in enumerate([8, 30, 8])]
+    drafter = AutoDrafter()
     drafter.sizer.choose = lambda roots, chances: 3
     drafter.start(batch)
-    assert sizes(batch) == [0, 3, 0]
-    drafter.observe_end(batch.pop())
-    drafter.join([joined := request(3, 8)])
-    assert sizes([*batch, joined]) == [1, 1, 1]
+    assert sizes() == [1, 1, 1]
+    for request in batch:
+        request.is_last_wave = True
+    assert sizes() == [0, 3, 0]
+
+
+def test_the_last_wave_begins_when_no_request_is_left_to_fill_the_batch():
+    class Watching(Drafter):
+        can_join = True
+
+        def propose(self, requests):
+            seen[tuple(request.index for request in requests)] = {request.is_last_wave for request in requests}
+            return [Draft()] * len(requests)
+
+    seen, sampling = {}, [SamplingParams(max_tokens=most) for most in (2, 4, 4, 8)]
+    Decoder(tiny(), Watching(), max_batch=3).generate(prompts(2, 2, 2, 2), None, sampling)
+    assert seen == {(0, 1, 2): {False}, (1, 2, 3): {False}, (3,): {True}}
 
 
 def test_no_request_is_worth_less_for_drafts_that_all_have_or_for_a_far_limit():

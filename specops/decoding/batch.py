@@ -20,10 +20,12 @@ class Queue:
 
     def __init__(self, requests: Iterable[Request | None]) -> None:
         self._source, self._first = iter(requests), list[Request]()
+        self.is_empty = False  # as far as the last look could tell
 
     def peek(self) -> Request | None:
         if not self._first and (request := next(self._source, None)) is not None:
             self._first.append(request)
+        self.is_empty = not self._first
         return self._first[0] if self._first else None
 
     def pop(self) -> Request:
@@ -75,8 +77,10 @@ class Batch:
             request.result.prefill_seconds, request.result.prefill_requests = seconds, len(joining)
         return [*((request, []) for request in idle), *self._outcome(joining, result)]
 
-    def step(self) -> Emitted:
+    def step(self, is_last_wave: bool) -> Emitted:
         requests = self.running
+        for request in requests:
+            request.is_last_wave = is_last_wave
         return self._outcome(requests, drafted_step(self.session, self.drafter, requests, self.sampler, self.verifier))
 
     def release_ended(self) -> None:

@@ -186,7 +186,7 @@ class Decoder:
                 if not (joining := batch.admit(waiting)) and not batch.running:
                     return
                 with torch.inference_mode():
-                    emitted = batch.prefill(joining) if joining else batch.step()
+                    emitted = batch.prefill(joining) if joining else batch.step(waiting.is_empty)
             yield from emitted
 
 

@@ -28,7 +28,6 @@ class AutoDrafter(Recycling):
         self.grower.start()
         self.sequences: dict[int, int] = {}  # the grower's number for each request
         self.join(requests)
-        self._refilled = 0  # the batch's size when others last joined it
 
     def join(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -36,7 +35,6 @@ class AutoDrafter(Recycling):
             self.sequences[request.index] = self.grower.add_sequence(
                 request.tokens, request.prompt_length, temperature, request.seed, group
             )
-        self._refilled = len(self.sequences)
         if any(request.group is not None for request in requests):
             self.sizer.forget_rate()
 
@@ -57,8 +55,8 @@ class AutoDrafter(Recycling):
         return [Draft(tokens, parents) for tokens, parents in self.grower.keep(self.sizer.choose(roots, chances))]
 
     def worths(self, requests: Sequence[Request]) -> list[float]:
-        """Of each request's tokens. They are alike while others wait to take the place of any that ends."""
-        if len(requests) in (1, self._refilled):
+        """Of each request's tokens. They are alike while others may take the place of any that ends."""
+        if len(requests) == 1 or not requests[0].is_last_wave:
             return [1.0] * len(requests)
         chances = [self.grower.best_chance(self.sequences[request.index]) for request in requests]
         return self.sizer.worths([request.room for request in requests], chances)

@@ -43,6 +43,7 @@ class Request:
     group: int | None = field(default_factory=_groups.__next__)
     tokenizer: Any = None
     conversation: Conversation | None = None
+    is_last_wave: bool = field(default=False, init=False)  # its batch has room, and no request is ready to join
     result: Generation = field(init=False)  # complete once `room` is 0
 
     def __post_init__(self) -> None:
