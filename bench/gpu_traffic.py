@@ -16,11 +16,11 @@ def size(*values):
 
 
 def _attention(given, launches):
-    """For requests of one size on 132 multiprocessors, shared out as `schedule_kernels.find_share` does."""
+    """For requests of one size on 132 multiprocessors, shared out as `schedule_kernels.start_walk` does."""
     from specops._triton import schedule_kernels as schedule
 
     options, q, requests = launches[0].options, given["q"], len(given["prefix_lens"])
-    is_latent = options.get("V_IS_K", True)
+    is_latent = options["V_IS_K"]
     caches = size(given["k_cache"], None if is_latent else given["v_cache"])
     readers = math.ceil(len(q) / requests * options["GROUP"] / options["BLOCK_M"])
     tiles, keys = readers * requests * options["KV_HEADS"], int(given["prefix_lens"][0]) + len(q) // requests
@@ -30,7 +30,7 @@ def _attention(given, launches):
     even = programs // tiles * tiles or math.ceil(tiles / math.ceil(tiles / programs))
     programs = even if even * 16 >= programs * 15 else programs
     cuts = (programs - math.gcd(programs, tiles)) / tiles  # for each tile
-    parts = 4 * (cuts + min(cuts, 1)) * len(q) * q.shape[1] * (options["VALUE_DIM"] + 1)
+    parts = (cuts + min(cuts, 1)) * len(q) * q.shape[1] * (q.itemsize * options["VALUE_DIM"] + 4)
     return size(given["v_cache"]) if is_latent else 0, (readers - 1) * caches + cuts * size(q) + 2 * parts
 
 

@@ -11,7 +11,7 @@ MLA = dict(dims=(576, 512), heads=(16, 1), mla=True)
 
 COMPILED = {
     "16 nodes": dict(nodes=16),
-    "64 nodes": dict(nodes=64),
+    "64 nodes": dict(requests=8, nodes=64),
     "narrow": dict(nodes=4, dims=(80, 64), heads=(15, 5), windows=torch.empty(4, dtype=torch.int64), **EVERYTHING),
     "float8": dict(stored=FLOAT8, dtype=torch.float16, **EVERYTHING),
     "wide": dict(dims=(256, 256), **EVERYTHING),

@@ -3,12 +3,15 @@
 import collections
 import random
 
+import numpy
 import pytest
 import torch
 
+from python_tests.backends import patching_once
 from python_tests.gpu import attention_cases
 from python_tests.gpu.tritons import SHARED_KB, TENSOR_MEMORY, needs_triton
 from python_tests.ops import mass_cases, quantized_cases
+from specops import reference
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
 
@@ -129,9 +132,50 @@ def test_an_h100_shares_the_work_evenly_and_reads_each_tiles_keys_once(counts, p
 
 
 @needs_triton
+@interpreted
+@pytest.mark.parametrize("settled", [False, True])
+def test_a_program_uses_and_stores_nothing_before_the_kernel_ahead_has_ended(monkeypatch, settled):
+    from bench import gpu_shapes
+    from specops._triton import attention, attention_kernels, schedule_kernels
+    from specops._triton.launching import Chip
+
+    given = gpu_shapes.attention(2, 3, prefix=200, heads=(2, 1)).arguments
+    results, launches = attention.plan(Chip(90, 3), **given, settled=settled)
+    written = [each.view(torch.uint8) for each in launches[0].args[:5]]
+    late = [given[name] for name in list(given)[: 3 if settled else None]]
+    pending = []
+
+    def start():
+        assert not pending, "the last program never waited"
+        pending.append([each.clone() for each in late + written])
+        for each in late:
+            each.fill_(torch.nan if each.is_floating_point() else -1)
+
+    def wait():
+        if pending:
+            saved = pending.pop()
+            assert all(map(torch.equal, written, saved[len(late) :]))
+            for each, values in zip(late, saved, strict=False):
+                each.copy_(values)
+
+    for module in (attention_kernels, schedule_kernels):
+        monkeypatch.setattr(module, "gdc_launch_dependents", start)
+        monkeypatch.setattr(module, "gdc_wait", wait)
+    with numpy.errstate(all="ignore"), patching_once():
+        for launch in launches:
+            launch.run()
+    torch.testing.assert_close(results, reference.tree_attention(**given), atol=5e-3, rtol=1e-2)
+
+
+@needs_triton
 @pytest.mark.parametrize(
     ("shape", "programs"),
-    [(dict(nodes=4), 264), (dict(nodes=64), 132), (dict(requests=70_000, nodes=1), 264), (dict(nodes=1, prefix=9), 5)],
+    [
+        (dict(nodes=4), 132),
+        (dict(requests=8, nodes=64), 132),
+        (dict(requests=70_000, nodes=1), 264),
+        (dict(nodes=1, prefix=9), 5),
+    ],
 )
 def test_the_grid_is_what_the_chip_holds_or_the_table_could_fill(shape, programs):
     assert [launch.grid[0] for launch in attention_cases.launches(90, **shape)] == [programs] * 2
@@ -145,4 +189,4 @@ def test_mla_gets_its_own_kernel_on_hopper_unless_the_table_says_not():
     call = gpu_shapes.attention(1, 4, mla=True, prefix=16)
     table = {f"attend_latent types={(torch.bfloat16,) * 3} pairs=64 heads=1": {"enabled": 0}}
     chips = Chip(90, 132), Chip(90, 132, table=table), Chip(80, 108)
-    assert [call.plan(chip)[1][0].kernel.__name__ for chip in chips] == ["attend_latent", "attend", "attend"]
+    assert [call.plan(chip)[1][0].options["IS_LATENT"] for chip in chips] == [True, False, False]

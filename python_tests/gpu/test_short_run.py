@@ -155,13 +155,14 @@ def test_on_hopper_mla_races_the_general_kernel(monkeypatch):
     from specops._triton import launching
 
     def kernel_used(*_):
-        return gpu_shapes.attention(1, 4, mla=True, prefix=16).plan(launching.find_chip(None))[1][0].kernel.__name__
+        _, launches = gpu_shapes.attention(1, 4, mla=True, prefix=16).plan(launching.find_chip(None))
+        return launches[0].options["IS_LATENT"]
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, 132))
     monkeypatch.setattr(plan, "time_op", kernel_used)
     trials = [each for each in plan.trials_of("MLA", plan.FAMILIES["MLA"][0], torch.device("cuda")) if each.is_ours]
-    assert [trial.time() for trial in trials * 2] == ["attend_latent", "attend"] * 2
+    assert [trial.time() for trial in trials * 2] == [True, False] * 2
 
 
 def test_the_loops_tree_is_accepted_and_a_wrong_token_fails_its_check():

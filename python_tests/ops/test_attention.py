@@ -185,7 +185,7 @@ def hopper(backend, monkeypatch):
         if backend.name == "triton":
             from specops._triton import launching
 
-            monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, multiprocessors))
+            monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, multiprocessors, interpreted=True))
             torch.use_deterministic_algorithms(True)  # which fills what `empty` gives
 
     yield pretend
@@ -221,8 +221,6 @@ def test_programs_share_tiles(backend, hopper, multiprocessors, kind, counts, pr
 def test_the_latent_kernel(backend, hopper, monkeypatch, kind, page_size, dtype, stored, options):
     hopper(5)
     monkeypatch.setattr(cases, "padded_rows", lambda rows, rng: rows)  # unaligned queries get the general kernel
-    if backend.name == "triton":
-        monkeypatch.setattr("specops._triton.attention_kernels.attend", None)
     rng = random.Random(0)
     batch = cases.paged_batch([6, 1, 2], [270, 3, -1], page_size, rng, padding=1)
     check(backend, batch, rng, kind, (16, 1), (576, 512), dtype, stored, "mla", **options)

@@ -15,11 +15,12 @@ from specops._triton.launching import Chip, Launch, dot_type, power_of_two, read
 MAX_SPLITS = 64  # of attention_mass and quantized_attention, which split by the shapes alone
 MOST_LANES = 4  # with that many tiles on the same keys, memory is no longer what limits them
 WARPS_PER_SM = 8  # at up to 255 registers a thread
-LATENT_TILES = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 8, "programs_per_sm": 1}
+LIGHT_PAIRS = 2048  # up to so many in all, a call leaves room on a multiprocessor for the kernels around it
+LATENT_TILES = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 8, "num_stages": 3, "programs_per_sm": 1}
 
 
 def _tiles(
-    arch: int, pairs: int, width: int, exact: bool, decoded: bool, v_is_k: bool, aligned: bool
+    arch: int, is_tall: bool, width: int, exact: bool, decoded: bool, v_is_k: bool, aligned: bool
 ) -> dict[str, int]:
     """Tiles for heads `width` values wide, in which no two warps compute the same scores."""
     # With few pairs the time goes to reading keys, so a third size would only be one more compilation.
@@ -27,12 +28,11 @@ def _tiles(
     if exact or not aligned or width > 256:  # three products for float32, or a pointer for each unaligned value
         rows, keys = 16, 32
     elif arch == 90 or (arch == 100 and width <= 128):  # their tensor instructions take 64 rows
-        rows = 128 if pairs > 64 else 64
-    elif pairs > 64 and width <= 128 and not decoded:
+        rows = 128 if is_tall else 64
+    elif is_tall and width <= 128 and not decoded:
         rows, keys = 128, 32
     else:
         rows = 32
-    # Looking up the page takes half of the stages: 5 keep two tiles of keys in flight, and 3 keep one.
     stages = 1 if exact and width > 128 else 3 if width > 256 and not v_is_k else 5
     return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": max(rows // 16, 4), "num_stages": stages}
 
@@ -66,7 +66,9 @@ def plan(
     keep_first: int = 0,
     windows: Tensor | None = None,
     out: Sequence[Tensor] = (),
+    settled: bool = False,
 ) -> tuple[tuple[Tensor, Tensor], list[Launch]]:
+    """`settled` promises that no kernel still running writes `block_table`, `prefix_lens`, `cu_nodes` or `mask`."""
     rows, heads, key_dim = q.shape
     pages, page_size, kv_heads, value_dim = v_cache.shape
     requests, group = len(prefix_lens), heads // kv_heads
@@ -90,16 +92,18 @@ def plan(
     shape = {"pairs": pairs, "heads": power_of_two(requests * kv_heads)}
     types, dims = (q.dtype, k_cache.dtype, v_cache.dtype), (key_dim, value_dim)
     decoded = chip.arch < 89 and torch.float8_e4m3fn in types  # from bytes, which takes registers
-    tiles, is_latent = _tiles(chip.arch, pairs, width, exact, decoded, v_is_k, aligned), False
+    is_light = chip.arch >= 90 and pairs * shape["heads"] <= LIGHT_PAIRS
+    tiles, is_latent = _tiles(chip.arch, pairs > 64 and not is_light, width, exact, decoded, v_is_k, aligned), False
     if width > 256 and v_is_k and k_cache.itemsize == 1 and not exact:
         tiles["num_warps"] = 8  # two share each score, but four would spill the widened keys in every step
-    tiles["programs_per_sm"] = WARPS_PER_SM // tiles["num_warps"]
+    tiles["programs_per_sm"] = 1 if is_light and shape["heads"] <= 16 else WARPS_PER_SM // tiles["num_warps"]
     if chip.arch == 90 and v_is_k and aligned and dims == (576, 512):
         is_latent = chip.settings("attend_latent", {"enabled": 1}, types=types, **shape)["enabled"] == 1
         tiles = dict(LATENT_TILES) if is_latent else tiles
     else:
         tiles = chip.settings("attend", tiles, types=types, dims=dims, v_is_k=v_is_k, aligned=aligned, **shape)
     block_m = tiles["BLOCK_M"]
+    tiles["num_stages"] = (tiles["num_stages"] + 1) // 2  # tables count two for each buffer of keys
 
     capacity = min(block_table.shape[1] * page_size, MAX_POSITIONS) if pages else 0
     most_tiles = (rows * group // block_m + min(requests + 1, rows)) * kv_heads
@@ -107,33 +111,36 @@ def plan(
     programs = min(tiles.pop("programs_per_sm") * chip.multiprocessors, most_programs)
     lanes = min(max(pairs // block_m, 1), MOST_LANES)
     outputs = (
-        values, lse, lse.new_empty(block_m, programs, 2, value_dim), lse.new_empty(block_m, programs, 2),
-        lse.new_empty(programs, 2 + block_m, dtype=torch.int64),
+        values, lse, q.new_empty(block_m, programs, 2, value_dim), lse.new_empty(block_m, programs, 2),
+        lse.new_empty(programs, schedule.HEADER.value + block_m, dtype=torch.int64),
     )  # fmt: skip
     mask, words = mask_and_words(mask, lse)
+    overlaps = chip.arch >= 90 and not chip.interpreted  # with the kernel before, by programmatic dependent launch
+    is_early = settled and overlaps and aligned and not exact and chain is None and windows is None
     args = (
-        *outputs, q, readable(chip, k_cache), block_table, prefix_lens, cu_nodes, mask, chain, windows, sinks, k_scale,
-        v_scale, *q.stride()[:2], *k_cache.stride()[:3], *block_table.stride(), prefix_lens.stride(0),
-        cu_nodes.stride(0), *mask.stride(), *map(stride_of, (chain, windows, sinks, k_scale, v_scale)),
+        *outputs, q, readable(chip, k_cache), readable(chip, v_cache), block_table, prefix_lens, cu_nodes, mask, chain,
+        windows, sinks, k_scale, v_scale, *q.stride()[:2], *k_cache.stride()[::2], *v_cache.stride()[::2],
+        *block_table.stride(), prefix_lens.stride(0), cu_nodes.stride(0), *mask.stride(),
+        *map(stride_of, (chain, windows, sinks, k_scale, v_scale)),
         rows, requests, pages, page_size, capacity, words, min(window or capacity, capacity) if windows is None else 0,
-        min(keep_first, capacity), lanes.bit_length() - 1, chip.multiprocessors,
+        min(keep_first, capacity), lanes.bit_length() - 1, chip.multiprocessors, int(is_early),
         float(key_dim**-0.5 if scale is None else scale), float(softcap),
     )  # fmt: skip
+    chained = {"PDL": overlaps, "launch_pdl": overlaps}
     options = {
         "KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size if page_size.bit_count() == 1 else 0,
-        "KEY_DIM": key_dim, "VALUE_DIM": value_dim, "HAS_SOFTCAP": softcap > 0, "DOT": dot, **tiles,
-        "ALIGNMENT": 16 if aligned else 1,
+        "K_SLOT_STRIDE": k_cache.stride(1), "V_SLOT_STRIDE": v_cache.stride(1), "KEY_DIM": key_dim,
+        "KEY_MAIN": key_main, "KEY_REST": key_rest, "VALUE_DIM": value_dim, "BLOCK_V": block_v,
+        "HAS_SOFTCAP": softcap > 0, "DOT": dot, "ALIGNMENT": 16 if aligned else 1, "V_IS_K": v_is_k,
+        "IS_LATENT": is_latent, **chained,
         "maxnreg": 255,  # or ptxas spills to reach an occupancy that shared memory rules out anyway
         "enable_fp_fusion": False,  # a score must be rounded before its maximum is taken off, or a huge one overflows
+        **tiles,
     }  # fmt: skip
-    if is_latent:
-        launches = [Launch(kernels.attend_latent, (programs,), args, options)]
-    else:
-        args += (readable(chip, v_cache), *v_cache.stride()[:3])
-        options |= {"KEY_MAIN": key_main, "KEY_REST": key_rest, "BLOCK_V": block_v, "V_IS_K": v_is_k}
-        firsts = range(0, value_dim, block_v)
-        launches = [Launch(kernels.attend, (programs,), args, options | {"FIRST_V": first}) for first in firsts]
+    firsts = range(0, value_dim, block_v)
+    launches = [Launch(kernels.attend, (programs,), args, options | {"FIRST_V": first}) for first in firsts]
     merged = min(block_v, 128)
-    grid = programs, block_m // schedule.MERGED_ROWS.value, triton.cdiv(value_dim, merged)
-    launches.append(Launch(schedule.merge, grid, (*outputs, block_m), {"VALUE_DIM": value_dim, "BLOCK_V": merged}))
+    options = {"VALUE_DIM": value_dim, "BLOCK_V": merged, "num_warps": 8, **chained}
+    grid = programs, triton.cdiv(value_dim, merged)
+    launches.append(Launch(schedule.merge, grid, (*outputs, block_m, int(not overlaps)), options))
     return (values, lse), launches

@@ -26,6 +26,13 @@ class Keys(NamedTuple):
     common_end: Any
 
 
+class Table(NamedTuple):
+    row: Any  # a request's, in `block_table`
+    stride: Any
+    pages: Any
+    page_size: Any
+
+
 class Step(NamedTuple):
     base: Any  # the first position
     end: Any  # of the piece's kept keys, or of its window
@@ -131,35 +138,48 @@ def _unpack(words, order):
 
 
 @triton.jit
-def open_step(index, keys, reach, BLOCK_N: tl.constexpr):
-    """A step, and whether any row sees each of its keys. The others are not read: their slots may hold NaN."""
+def open_step(index, keys, BLOCK_N: tl.constexpr):
     is_kept = index < keys.kept_steps
     base = tl.where(is_kept, keys.kept_start, keys.start - keys.kept_steps * BLOCK_N) + index * BLOCK_N
     end = tl.where(is_kept, keys.kept_end, keys.end)
     is_common = (base >= keys.common_start) | (base + BLOCK_N <= keys.common_kept)
-    is_edge = ~is_common | (base + BLOCK_N > tl.minimum(end, keys.common_end))
-    words = (tl.full((), -1, tl.int32),) * ((BLOCK_N + 31) // 32)
-    if is_edge:
-        words = [tl.reduce_or(word, 0) for word in _seen_words(reach, base, end, BLOCK_N)]
-    return Step(base, end, is_edge), _unpack(words, tl.arange(0, BLOCK_N))
+    return Step(base, end, ~is_common | (base + BLOCK_N > tl.minimum(end, keys.common_end)))
 
 
 @triton.jit
-def find_pages(step, table_row, table_stride, pages, any_page_size, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr):
-    """The page and the slot of each run of keys that is sure to lie in one page."""
+def find_runs(step, table, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr):
+    """For each run of keys that is sure to lie in one page, its entry in the table and its first slot."""
     RUN: tl.constexpr = GRAIN if PAGE_SIZE > GRAIN else PAGE_SIZE if PAGE_SIZE > 0 else 1
-    page_size = tl.cast(PAGE_SIZE if PAGE_SIZE > 0 else any_page_size, tl.uint32)
-    positions = tl.minimum(step.base + RUN * tl.arange(0, BLOCK_N // RUN), (step.end - 1) & -RUN).to(tl.uint32)
-    page = tl.load(table_row + offset(positions // page_size, table_stride))
-    return tl.minimum(tl.maximum(page, 0), pages - 1), positions % page_size
+    page_size = tl.cast(PAGE_SIZE if PAGE_SIZE > 0 else table.page_size, tl.uint32)
+    positions = tl.minimum(step.base + RUN * tl.arange(0, BLOCK_N // RUN), step.end - 1)
+    positions = (positions & -RUN).to(tl.uint32)
+    return positions // page_size, positions % page_size
 
 
 @triton.jit
-def key_rows(head, page, slot, page_stride, slot_stride, BLOCK_N: tl.constexpr, ALIGNMENT: tl.constexpr):
+def find_needed(step, reach, BLOCK_N: tl.constexpr):
+    """Whether any row sees each of a step's keys. The slots of the others may hold NaN."""
+    words = (tl.full((), -1, tl.int32),) * ((BLOCK_N + 31) // 32)
+    if step.is_edge:
+        words = [tl.reduce_or(word, 0) for word in _seen_words(reach, step.base, step.end, BLOCK_N)]
+    return _unpack(words, tl.arange(0, BLOCK_N))
+
+
+@triton.jit
+def find_pages(index, keys, table, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr):
+    entries, _ = find_runs(open_step(index, keys, BLOCK_N), table, PAGE_SIZE, BLOCK_N)
+    return tl.load(table.row + offset(entries, table.stride), mask=tl.full(entries.shape, index, tl.int32) < keys.steps)
+
+
+@triton.jit
+def key_rows(
+    head, page, slot, table, page_stride, SLOT_STRIDE: tl.constexpr, BLOCK_N: tl.constexpr, ALIGNMENT: tl.constexpr
+):
     """The address of each of a step's keys, or values."""
-    offsets = offset(page, page_stride) + offset(slot, slot_stride)
+    page = tl.minimum(page.to(tl.uint32), (table.pages - 1).to(tl.uint32))
+    offsets = offset(page, page_stride) + slot.to(tl.int64) * SLOT_STRIDE
     if page.shape[0] < BLOCK_N:
-        within = offset(tl.arange(0, BLOCK_N // page.shape[0]), slot_stride)
+        within = tl.arange(0, BLOCK_N // page.shape[0]).to(tl.int64) * SLOT_STRIDE
         # Triton 3.6 forgets the alignment of what it reshapes.
         offsets = tl.multiple_of(tl.reshape(offsets[:, None] + within[None, :], (BLOCK_N,)), ALIGNMENT)
     return head + offsets
@@ -174,8 +194,9 @@ def hide_unseen(scores, step, reach):
 
 
 @triton.jit
-def normalise(total, top, weight_sum, piece, q_heads, sinks, sink_stride, v_scale, v_scale_stride):
+def normalise(sums, piece, q_heads, sinks, sink_stride, v_scale, v_scale_stride):
     """A piece's values and the logs of its denominators. The sink counts in a tile's first piece."""
+    total, top, weight_sum = sums
     factor = tl.full(top.shape, 1.0, tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + offset(q_heads, sink_stride)).to(tl.float32) * LOG2_E
@@ -186,5 +207,5 @@ def normalise(total, top, weight_sum, piece, q_heads, sinks, sink_stride, v_scal
     if v_scale is not None:
         factor *= tl.load(v_scale + offset(piece.head, v_scale_stride)).to(tl.float32)
     is_empty = (weight_sum == 0) | (piece.prefix < 0)
-    values = tl.where(is_empty[:, None], 0.0, total * (factor / weight_sum)[:, None])
-    return values, tl.where(piece.prefix < 0, 0.0, (top + tl.log2(weight_sum)) / LOG2_E)
+    values = total * tl.where(is_empty, 0.0, factor / weight_sum)[:, None]
+    return values, tl.where(piece.prefix < 0, 0.0, (top + tl.log2(weight_sum)) * (1 / LOG2_E))
