@@ -18,7 +18,7 @@ from python_tests.gpu.layer_cases import REFERENCES
 from python_tests.published import blocks, serial_models
 from specops import drafters
 from specops._library import TRITON_PLANNERS
-from specops._triton import launching
+from specops._triton import launching, layer
 from specops.drafters.published import passes
 from specops.dream import DreamDrafter
 from specops.runtime import admission, fused, graphs
@@ -32,7 +32,7 @@ class AlsoOnGpu(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def launch(planner, *arguments, own=launching.launch):
+def launch(planner, *arguments, own=launching.launch_trusted):
     own(planner, *arguments)
     return REFERENCES[planner](*arguments)
 
@@ -72,7 +72,7 @@ if __name__ == "__main__":
         mock.patch.multiple(graphs, DEVICES=["cpu"], Capturer=Capturer),
         mock.patch.object(passes, "Capturer", Capturer),
         mock.patch.dict(fused.BODIES, cpu=fused.GpuBody),
-        mock.patch.object(launching, "launch", launch),
+        mock.patch.object(launching, "launch_trusted", launch),
         mock.patch.object(admission, "_is_float32", lambda runner: False),
         mock.patch.object(Cache, "_empty", lambda *given, own=Cache._empty: own(*given).zero_()),  # as no replay writes
         pretending() as compiler,
@@ -87,7 +87,7 @@ if __name__ == "__main__":
         small = tiny(head_dim=32, initializer_range=0.05).half()
         print(json.dumps(counts(compiler, tiny("bamba"), Varied())))
         print(json.dumps(counts(compiler, next(models).half(), Varied())))
-        graphs.ROWS = (8, 128)  # the target's sizes have been shown
+        graphs.ROWS, layer.MOST_STREAMED_ROWS = (8, 128), 16  # the target's sizes have been shown
         for make in (
             lambda model: specops.ModelDrafter(small, width=8, vocab=range(20)),
             lambda model: drafters.recent_keys(model, 8, keep_first=2),

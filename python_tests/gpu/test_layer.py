@@ -1,12 +1,13 @@
 """A fused layer's Triton kernels: run on a GPU or else under the interpreter, and compiled for each chip."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 
 import specops
-from python_tests.backends import on_gpu
+from python_tests.backends import on_gpu, patching_once
 from python_tests.decoding.models import Oracle, greedy, prompts, tiny, tokens_of
 from python_tests.gpu import layer_cases
 from python_tests.gpu.tritons import needs_triton
@@ -29,7 +30,7 @@ SMALL = dict(width=44, inner=1030, kv_heads=2, group=3, dim=22, page=4)
 @pytest.mark.parametrize(
     "case",
     [
-        dict(nodes=(2, 0, 5, 1), prefixes=(3, 9, 6, -1), spare=2, head_norms=True, dtype=torch.float32),
+        dict(nodes=(2, 0, 5, 1), prefixes=(3, 9, 6, -1), spare=2, head_norms=True, dtype=torch.float32, splits=3),
         dict(nodes=(3,), prefixes=(0,), group=1, dim=16, page=3, is_rotary=False, dtype=torch.float16),
         dict(nodes=(1, *[0] * 130, 2), prefixes=(5,) * 132, spare=1, dtype=torch.bfloat16),
     ],
@@ -48,8 +49,37 @@ def test_the_kernels_give_their_references_and_write_only_their_slots(case, devi
         )
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        dict(rows=3, depth=328, widths=(136, 20, 20), inner=130, dtype=torch.float16),
+        dict(rows=33, depth=8, widths=(1, 128, 3), inner=5, dtype=torch.bfloat16),
+    ],
+    ids=["ragged tiles and splits", "less than a tile"],
+)
+@on_each_device
+def test_the_products_are_right_and_no_row_depends_on_the_others(case, device):
+    from specops._triton.launching import launch
+
+    def run(*arguments):
+        with patching_once() if device == "cpu" else contextlib.nullcontext():
+            results = on_gpu(launch, *arguments) if device == "cuda" else launch(*arguments)
+        return [each.sum(0, keepdim=True) for each in results] if isinstance(results, tuple) else results
+
+    for planner, (x, *weights) in layer_cases.products(**case):
+        tolerance = 2e-2 if planner.endswith("gated") else 1e-4
+        results, expected = run(planner, x, *weights), layer_cases.REFERENCES[planner](x, *weights)
+        torch.testing.assert_close(results, expected, atol=tolerance, rtol=tolerance)
+        for alone, together in zip(run(planner, x[:1], *weights), results, strict=False) if device == "cuda" else ():
+            assert torch.equal(alone.flatten(), together.flatten()[: alone.numel()])
+
+
 @pytest.fixture
 def gpu_layers(monkeypatch):
+    from specops._triton import launching
+
+    if not HAS_GPU:  # the interpreter has no compiled kernel to repeat
+        monkeypatch.setattr(launching, "launch_trusted", launching.launch)
     monkeypatch.setitem(fused.BODIES, "cpu", fused.GpuBody)
 
 
@@ -70,7 +100,7 @@ def test_the_layers_give_the_states_of_transformers(model_type, device, gpu_laye
 
 
 @on_each_device
-def test_skipped_halves_and_isolated_nodes_are_as_on_a_cpu(device, monkeypatch):
+def test_skipped_halves_and_isolated_nodes_are_as_on_a_cpu(device, gpu_layers, monkeypatch):
     model, found = small("qwen3"), []
     model.model.embed_tokens.weight.data[3] = torch.inf
     for place, body in (("cpu", fused.FusedBody), (device, fused.GpuBody)):
@@ -96,7 +126,11 @@ def test_the_layer_kernels_fit(triton):
     kernels = triton.run(layer_cases.__name__)
     assert {arch for arch, *_ in kernels} == {80, 90, 100, 120}
     for *case, kernel in kernels:
-        assert not kernel["stack"] and kernel["shared"] <= 8192, case
+        assert not kernel["stack"], case
+        if case[1] == "products":
+            assert kernel["tensor cores"] and kernel["asynchronous loads"] and kernel["shared"] <= 227 << 10, case
+            continue
+        assert kernel["shared"] <= 8192, case
         assert (kernel["16-byte loads"] and kernel["registers"] <= 64) or case[1].startswith("odd"), case
 
 

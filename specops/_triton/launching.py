@@ -110,6 +110,19 @@ def launch(planner: str, first: Tensor, *args: Any, **kwargs: Any) -> Any:
     return results
 
 
+def launch_trusted(planner: str, *args: Any) -> Any:
+    """As `launch`, but plans each layout once. The results must be new tensors, and lists may not be nested."""
+    layout: list[Any] = []
+    addresses: list[int] = []
+    for arg in args:
+        for value in (*arg, len(arg)) if type(arg) in (list, tuple) else (arg,):
+            if isinstance(value, Tensor):
+                addresses.append(address := value.data_ptr())
+                value = value.shape, value.stride(), value.dtype, address % 16, addresses.index(address)
+            layout.append(value)
+    return launch_checked(planner, [*layout, args[0].device], addresses, args, {})
+
+
 def launch_checked(
     planner: str, layout: Sequence[Any], addresses: list[int], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:

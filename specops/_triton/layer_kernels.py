@@ -1,20 +1,41 @@
-"""What a Llama-like layer does between its matrix products. Sums are float32, and each result is rounded once."""
+"""What a Llama-like layer does between its matrix products. Sums are float32, and each result is rounded once.
+
+A product arrives in SPLITS parts, one after another. With CHAINED, a kernel starts before the last has ended
+(programmatic dependent launch), and waits for it before it reads a product or writes anything.
+"""
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 REQUESTS_A_LOAD = tl.constexpr(128)
 INDICES = ["block_table", "prefix_lens", "cu_nodes"]
 
 
 @triton.jit
-def add_and_normalise(x, addend, weight, total, normed, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _added(parts, inside, ROW_SIZE, SPLITS: tl.constexpr):
+    """Each program of the grid's first axis has a row."""
+    total = tl.load(parts, inside, 0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(parts + split * ROW_SIZE * tl.num_programs(0), inside, 0.0)
+    return total
+
+
+@triton.jit
+def add_and_normalise(
+    x, addend, weight, total, normed, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    if CHAINED:
+        gdc_launch_dependents()
     gains = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
+    if CHAINED:
+        gdc_wait()
     values = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
     if addend is not None:
-        rounded = (values + tl.load(addend + places, mask=inside, other=0.0).to(tl.float32)).to(total.dtype.element_ty)
+        rounded = (values + _added(addend + places, inside, WIDTH, SPLITS)).to(total.dtype.element_ty)
         tl.store(total + places, rounded, mask=inside)
         values = rounded.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps)
@@ -22,15 +43,15 @@ def add_and_normalise(x, addend, weight, total, normed, eps, WIDTH: tl.constexpr
 
 
 @triton.jit
-def _halves(heads, places, inside, HALF: tl.constexpr):
-    first = tl.load(heads + places, mask=inside, other=0.0)
-    return first.to(tl.float32), tl.load(heads + places + HALF, mask=inside, other=0.0).to(tl.float32)
+def _halves(heads, places, inside, HALF: tl.constexpr, HEADS: tl.constexpr = 1, SPLITS: tl.constexpr = 1):
+    first = _added(heads + places, inside, 2 * HALF * HEADS, SPLITS)
+    return first, _added(heads + places + HALF, inside, 2 * HALF * HEADS, SPLITS)
 
 
 @triton.jit
-def _rotated(heads, places, inside, norm, eps, cos, sin, row, columns, HALF: tl.constexpr):
+def _rotated(halves, norm, eps, cos, sin, row, columns, HALF: tl.constexpr):
     """The two halves of some heads of one row, after their own norm and the rotary embedding, if they have those."""
-    first, second = _halves(heads, places, inside, HALF)
+    first, second = halves
     if norm is not None:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
         first_gains, second_gains = _halves(norm, columns, columns < HALF, HALF)
@@ -53,7 +74,7 @@ def rotate_and_append(
     q, k, v, q_norm, k_norm, cos, sin, rotated_q, rotated_k, k_cache, v_cache, block_table, prefix_lens, cu_nodes,
     page_stride, slot_stride, head_stride, table_stride, requests, eps,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr, BLOCK_HALF: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program has one KV head of one row, with its query heads. All loads come before the first store."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -62,9 +83,8 @@ def rotate_and_append(
     in_queries = in_key & (members < GROUP)
     key_places = (row * KV_HEADS + head) * (2 * HALF) + columns
     query_places = ((row * KV_HEADS + head) * GROUP + members) * (2 * HALF) + columns
-    first_q, second_q = _rotated(q, query_places, in_queries, q_norm, eps, cos, sin, row, columns, HALF)
-    first_k, second_k = _rotated(k, key_places, in_key, k_norm, eps, cos, sin, row, columns, HALF)
-    first_v, second_v = _halves(v, key_places, in_key, HALF)
+    if CHAINED:
+        gdc_launch_dependents()
 
     request, counted = 0, 0
     while counted < requests:
@@ -78,6 +98,13 @@ def rotate_and_append(
     stored = page * page_stride + position % PAGE_SIZE * slot_stride + head * head_stride + columns
     in_cache = columns < tl.where(is_node, HALF, 0)
 
+    if CHAINED:
+        gdc_wait()
+    queries = _halves(q, query_places, in_queries, HALF, KV_HEADS * GROUP, SPLITS)
+    keys = _halves(k, key_places, in_key, HALF, KV_HEADS, SPLITS)
+    first_v, second_v = _halves(v, key_places, in_key, HALF, KV_HEADS, SPLITS)
+    first_q, second_q = _rotated(queries, q_norm, eps, cos, sin, row, columns, HALF)
+    first_k, second_k = _rotated(keys, k_norm, eps, cos, sin, row, columns, HALF)
     _store_halves(rotated_q, query_places, first_q, second_q, in_queries, HALF)
     _store_halves(rotated_k, key_places, first_k, second_k, in_key, HALF)
     _store_halves(k_cache, stored, first_k, second_k, in_cache, HALF)

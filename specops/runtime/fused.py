@@ -1,5 +1,6 @@
 """Llama-like layers in a few calls each, where transformers' own forward makes about fifty."""
 
+import functools
 import inspect
 import os
 import sys
@@ -160,22 +161,41 @@ class FusedBody:
 
 
 class GpuBody(FusedBody):
-    """A layer is cuBLAS's seven products and attention, with four small kernels between them."""
+    """A layer is its products and attention, with small kernels between them. With many rows, cuBLAS multiplies."""
 
     linear = staticmethod(linear)
     takes_experts = False
 
     def run(self, active: Any, body: Any, embeddings: Tensor, positions: Tensor, keeps: bool) -> list[Tensor]:
-        from specops._triton.launching import launch
+        from specops._triton.launching import find_chip, launch, launch_trusted
+        from specops._triton.layer import can_stream
+
+        def streams(*arguments: Any) -> bool:
+            return not active.isolate and can_stream(find_chip(embeddings.device), *arguments)
 
         def normalise(x: Tensor, addend: Tensor | None, norm: Any) -> Any:
-            return launch("layer.plan_norm", x, addend, norm.weight.contiguous(), norm.variance_epsilon)
+            results = launch_trusted("layer.plan_norm", x, addend, gains[norm], norm.variance_epsilon)
+            return (x, results) if addend is None else results
 
+        def multiply(x: Tensor, weights: Any, biases: Any = (None,)) -> Any:
+            if streams(x, weights, biases):
+                return launch_trusted("layer.plan_products", x, weights, biases)
+            return [linear(x, weight, bias)[None] for weight, bias in zip(weights, biases, strict=True)]
+
+        def gated(x: Tensor, *weights: Tensor) -> Any:
+            if streams(x, weights):
+                return launch_trusted("layer.plan_gated", x, *weights)
+            return launch_trusted("layer.plan_swiglu", *(linear(x, weight) for weight in weights))
+
+        # In a graph, attention may share out its work while the products run. The rehearsal has checked its arguments.
+        is_captured = embeddings.is_cuda and torch.cuda.is_current_stream_capturing()
+        early = functools.partial(launch, "attention.plan", settled=True) if is_captured else None
         # What each half of a layer gives is added to `x` by the norm that comes next.
         x, addend, states, skipped, plan = embeddings.contiguous(), None, [], active.skipped, active.plan
         cos, sin = (table[0].contiguous() for table in body.rotary_emb(x, positions))
         batch = [each.contiguous() for each in (plan.block_table, plan.append_at, plan.cu_nodes)]
-        heads = len(x), -1, cos.shape[1]
+        norms = [body.norm, *(norm for layer in self.layers for norm in layer.norms)]
+        gains = {norm: norm.weight.contiguous() for norm in norms}
         for layer, admitted in zip(self.layers, active.runner.architecture.layers, strict=True):
             attention, (output, gate, up, down) = layer.attention, layer.after
             if keeps or attention not in skipped:
@@ -183,19 +203,21 @@ class GpuBody(FusedBody):
             if keeps:
                 states.append(x[None])
             if attention not in skipped:
-                q, k, v = (linear(normed, layer.before[part], layer.before[3 + part]).view(heads) for part in range(3))
-                caches = plan.cache.layer(admitted.source, [k, v])
+                products = multiply(normed, layer.before[:3], layer.before[3:6])
+                q, k, v = (each.unflatten(2, (-1, cos.shape[1])) for each in products)
+                like = k[0, :0].to(x.dtype) if k.dtype == torch.float32 else k  # ours are float32 until they are added
+                caches = plan.cache.layer(admitted.source, [like, like])
                 norms = [weight if weight is None else weight.contiguous() for weight in layer.before[6:]]
                 eps, tables = layer.norms[0].variance_epsilon, (cos, sin) if layer.is_rotary else (None, None)
-                q, k = launch("layer.plan_rotation", q, k, v, *norms, eps, *tables, *caches, *batch)
+                q, k = launch_trusted("layer.plan_rotation", q, k, v, *norms, eps, *tables, *caches, *batch)
                 if active.isolate:  # it stores them again, without their NaN
-                    attended = active.attend(admitted, q, k, v, scale=attention.scaling)
+                    attended = active.attend(admitted, q, k, v[0], scale=attention.scaling)
                 else:
-                    attended = plan.attend_to_stored(admitted, q, *caches, scale=attention.scaling)
-                addend = linear(attended.flatten(1), output)
+                    attended = plan.attend_to_stored(admitted, q, *caches, early, scale=attention.scaling)
+                (addend,) = multiply(attended.flatten(1), [output])
             if layer.mlp not in skipped:
                 x, normed = normalise(x, addend, layer.norms[1])
-                addend = linear(launch("layer.plan_swiglu", linear(normed, gate), linear(normed, up)), down)
+                (addend,) = multiply(gated(normed, gate, up), [down])
         return [*states, normalise(x, addend, body.norm)[1][None]]
 
 

@@ -113,7 +113,7 @@ class Plan:
         return self.attend_to_stored(layer, q, keys, values, **options)
 
     def attend_to_stored(
-        self, layer: AttentionLayer, q: Tensor, keys: Tensor, values: Tensor, **options: Any
+        self, layer: AttentionLayer, q: Tensor, keys: Tensor, values: Tensor, attention: Any = None, **options: Any
     ) -> Tensor:
         table, prefix_lens = self.block_table, self.prefix_lens
         if layer.chunk:
@@ -124,8 +124,8 @@ class Plan:
             table, prefix_lens, options["window"], options["keep_first"] = self.view(layer.number, layer.window)
         elif layer.window:
             options["window"] = layer.window
-        attention = ops._invariant_attention if layer.is_rounded else ops.tree_attention
-        out, lse = attention.default(q, keys, values, table, prefix_lens, self.cu_nodes, self.mask, **options)
+        attention = attention or (ops._invariant_attention if layer.is_rounded else ops.tree_attention).default
+        out, lse = attention(q, keys, values, table, prefix_lens, self.cu_nodes, self.mask, **options)
         if self.watcher:
             self.watcher(Attention(self, layer.number, q, keys, lse, options))
         return out
