@@ -37,7 +37,8 @@ def _attention(given, launches):
 def _mass(given, launches):
     weigh, q = launches[0], given["q"]
     readers = math.ceil(len(q) / len(given["prefix_lens"]) * weigh.options["GROUP"] / weigh.options["BLOCK_M"])
-    parts = size([add_up.args[0] for add_up in launches[1:]])  # cleared, written and read
+    sums, _, entropies, *_ = launches[1].args
+    parts = size(sums, entropies)  # cleared, written and read
     return 0, (readers - 1) * size(given["k_cache"]) + (weigh.grid[2] - 1) * size(q, given["lse"]) + 3 * parts
 
 
@@ -46,7 +47,8 @@ def _planes(given, launches):
     read = size(planes[..., : (2 + 8 * given["bits"]) * q.shape[2] + 256])
     readers = math.ceil(len(q) / len(given["plane_table"]) * attend.options["GROUP"] / attend.options["BLOCK_M"])
     parts = sum(size(merge.args[:2]) for merge in launches[1:])
-    return size(planes) - read, (readers - 1) * read + (attend.grid[2] - 1) * size(q) + 2 * parts
+    splits = attend.args[attend.kernel.arg_names.index("splits")]
+    return size(planes) - read, (readers - 1) * read + (splits - 1) * size(q) + 2 * parts
 
 
 def _head(given, launches):

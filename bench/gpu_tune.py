@@ -86,7 +86,9 @@ class Search:
         return [*tree_leaves(results), self.first.clone()]
 
     def neighbours(self):
-        every = [self.best | {name: value} for name, values in tuning.CHOICES[self.kernel].items() for value in values]
+        every = [
+            self.best | {name: value} for name in self.defaults for value in tuning.CHOICES[self.kernel].get(name, ())
+        ]
         every = [{name: value for name, value in each.items() if value != self.defaults[name]} for each in every]
         return [each for each in every if each not in self.tried]
 

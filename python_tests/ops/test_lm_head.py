@@ -44,6 +44,15 @@ def test_rising_scores_each_displace_the_last(backend):
     assert head(backend, [i / 8 for i in range(700)], 33)[0] == list(range(699, 666, -1))
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("period", [7, 32, 20_000])
+def test_the_best_are_found_however_they_crowd_and_however_many_steps_it_takes(backend, monkeypatch, period):
+    if backend.is_gpu:
+        monkeypatch.setattr("specops._triton.lm_head.STEP", 64)
+    scores = (torch.arange(4500) % period).float()
+    assert head(backend, scores.tolist(), 16)[0] == scores.argsort(descending=True, stable=True)[:16].tolist()
+
+
 @pytest.mark.parametrize(
     ("scores", "tokens", "probabilities", "lse", "entropy"),
     [

@@ -22,6 +22,14 @@ def with_scores(scores, prefix, rows=1, **options):
     return dict(q=torch.ones(rows, 1, 1), k_cache=keys, v_cache=keys, **batch) | options
 
 
+@pytest.fixture(autouse=True)
+def unwritten_memory_is_nan():
+    """A GPU's sums start uninitialised, and fresh memory would pass for the zeros that a kernel must write."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def weighed(backend, attention, **options):
     return [result.flatten().tolist() for result in backend.attention_mass(**after(attention, **options))]
 

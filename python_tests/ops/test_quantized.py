@@ -138,6 +138,17 @@ def test_attention_is_plain_attention_on_the_dequantised_values(
 
 
 @attending
+@pytest.mark.native
+def test_the_order_of_codes_for_hoppers_products(backend, monkeypatch):
+    if backend.name != "triton":
+        pytest.skip("only the interpreter can stand for another chip")
+    from specops._triton import launching
+
+    monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, 2, interpreted=True))
+    test_attention_is_plain_attention_on_the_dequantised_values(backend, 8, 96, (4, 1), [3], 2, torch.float32, {})
+
+
+@attending
 @pytest.mark.parametrize(("dim", "share"), [(64, 0.297), (128, 0.281)])
 def test_the_drafter_needs_under_30_percent_of_the_16_bit_bytes(backend, dim, share):
     keys, values = torch.randn(2, 1, 128, 1, dim).bfloat16()

@@ -90,6 +90,11 @@ def dot_type(activations: Tensor, *stored: Tensor) -> tuple[bool, Any]:
     return exact, tl.float32 if exact else _DOT_TYPES[own]
 
 
+def overlapping(chip: Chip) -> dict[str, bool]:
+    """Options for programmatic dependent launch: a kernel starts early, and waits for the one before it by itself."""
+    return dict.fromkeys(("OVERLAPS", "launch_pdl"), chip.arch >= 90 and not chip.interpreted)
+
+
 def readable(chip: Chip, stored: Tensor) -> Tensor:
     """float8 as bytes, on a chip that lacks it."""
     return stored.view(torch.uint8) if stored.dtype == torch.float8_e4m3fn and chip.arch < 89 else stored

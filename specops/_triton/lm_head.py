@@ -7,10 +7,11 @@ import triton
 from torch import Tensor
 
 from specops._triton import lm_head_kernels as kernels
-from specops._triton.launching import Chip, Launch, dot_type, power_of_two, readable, result, stride_of
+from specops._triton.launching import Chip, Launch, dot_type, overlapping, power_of_two, readable, result, stride_of
 
 SHARED_BYTES = 96 << 10  # one program fits on any chip, and two on an H100
 WORKSPACE_BYTES = 64 << 20  # queries take turns in it; one block of them may need more
+STEP = 1024  # ranks that `select` reads at once
 
 
 def _tiles(queries: int, hidden: Tensor, weight: Tensor, is_plain: bool, may_be_wide: bool) -> dict[str, int]:
@@ -73,7 +74,7 @@ def plan(
     # A multiple of 16, so that its size compiles nothing new.
     width = 16 * triton.cdiv(row_tiles * (tiles["BLOCK_N"] + 1) + 3 * min(programs, row_tiles), 16)
     at_once = min(max(WORKSPACE_BYTES // (4 * width * together), 1) * together, queries)
-    work = lse.new_empty(at_once, width)
+    work, lists = lse.new_empty(at_once, width), tokens.new_empty(at_once, 2 * STEP + row_tiles)
 
     lookup = stride_of(rows) if by_query else 0, stride_of(rows, -1), stride_of(token_ids)
     keys = temperature, seeds, positions
@@ -84,13 +85,14 @@ def plan(
     )  # fmt: skip
     sizes = candidates, len(weight), 0 if allowed is None else 32 * allowed.shape[1]
     options = {"DEPTH": depth, "QUERIES": together, "DOT": dot, **tiles, "maxnreg": 128 if is_light else 255}
+    options |= overlapping(chip)
     select_args = (
-        work, rows, token_ids, *keys, tokens, logprobs, lse, entropy, noise,
+        work, lists, rows, token_ids, *keys, tokens, logprobs, lse, entropy, noise,
         *lookup, *map(stride_of, keys), stride_of(entropy), stride_of(noise), stride_of(noise, 1), width,
     )  # fmt: skip
     select_options = {
-        "BLOCK_N": tiles["BLOCK_N"], "TILES": max(power_of_two(row_tiles), 1024), "SPLITS": power_of_two(programs),
-        "BEST": best, "num_warps": 1,  # so that a turn waits for no other warp
+        "BLOCK_N": tiles["BLOCK_N"], "SPLITS": power_of_two(programs), "STEP": STEP, "FEW": 2 * best,
+        "num_warps": 8, "maxnreg": 255, **overlapping(chip),
     }  # fmt: skip
     launches = []
     for done in range(0, queries, at_once):

@@ -5,6 +5,7 @@ A rank packs a score and a candidate into one int64, whose maximum is the best s
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from specops._triton.shared_kernels import fixed_key, gumbel, widen
 
@@ -84,32 +85,49 @@ def _ranks_at(scores, places, end):
 
 
 @triton.jit
-def _highest(ranks):
-    """By halves, since a warp reduces 32 bits in one instruction and 64 in ten shuffles."""
-    high = (ranks >> 32).to(tl.int32)
-    top = tl.max(high)
-    return (top.to(tl.int64) << 32) | tl.max(tl.where(high == top, ranks.to(tl.int32), 0)).to(tl.int64)
+def _count_above(ranks):
+    return tl.sum((ranks[:, None] > ranks[None, :]).to(tl.int32), 0)
 
 
 @triton.jit
-def _tournament(scores, end, starts, k, STEP: tl.constexpr, LENGTH: tl.constexpr, BEST: tl.constexpr):
-    """The best `k` ranks, falling, in lists of LENGTH scores that are STEP apart.
+def _bound(ranks, k, FEW: tl.constexpr):
+    """A rank that the best `k` reach, and few others: the `k`-th among the bests of FEW columns."""
+    heads = tl.max(tl.reshape(ranks, (ranks.shape[0] // FEW, FEW)), 0)
+    return tl.max(tl.where(_count_above(heads) >= k - 1, heads, NO_RANK))
 
-    It holds each list's best. A turn reads only the winner's list again, from the first-level cache.
-    """
-    PIECE: tl.constexpr = 512 // starts.shape[0]
-    heads = tl.full(starts.shape, NO_RANK, tl.int64)
-    for first in tl.range(0, tl.minimum(LENGTH, tl.cdiv(end, STEP)), PIECE, num_stages=1):
-        places = starts[None, :] + (first + tl.arange(0, PIECE))[:, None] * STEP
-        heads = tl.maximum(heads, tl.max(_ranks_at(scores, places, end), 0))
-    best = tl.full((BEST,), NO_RANK, tl.int64)
-    for turn in tl.range(k, num_stages=1):
-        winner = _highest(heads)
-        start = _unrank(winner)[1].to(tl.int32) & (-1 - (LENGTH - 1) * STEP)
-        ranks = _ranks_at(scores, start + tl.arange(0, LENGTH) * STEP, end)
-        heads = tl.where(heads == winner, _highest(tl.where(ranks < winner, ranks, NO_RANK)), heads)
-        best = tl.where(tl.arange(0, BEST) == turn, winner, best)
-    return best
+
+@triton.jit
+def _append(listed, count, ranks, bound):
+    """Adds the ranks that reach `bound` to a list of `count`, and gives its new length."""
+    kept = (ranks >= tl.maximum(bound, NO_RANK + 1)).to(tl.int32)
+    tl.store(listed + (count - 1 + tl.cumsum(kept, 0)), ranks, kept != 0)
+    count += tl.sum(kept)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def _shortlist(scores, bests, listed, candidates, k, BLOCK_N: tl.constexpr, STEP: tl.constexpr, FEW: tl.constexpr):
+    """At most FEW ranks, in no order, that include the best `k`. FEW is `2 k` or more, so a bound halves any list."""
+    index, tiles, good_tiles = tl.arange(0, STEP), tl.cdiv(candidates, BLOCK_N), listed + 2 * STEP
+    bound, tile_count, count = tl.full((), NO_RANK, tl.int64), 0, 0
+    for first in tl.range(0, tiles, STEP, num_stages=1):
+        ranks = _ranks_at(bests, first + index, tiles)
+        bound = tl.maximum(bound, _bound(ranks, k, FEW))
+        tile_count = _append(good_tiles, tile_count, ranks, bound)
+    least, last_tile = _unrank(bound)
+    bound = tl.where(bound > NO_RANK, _rank(least, last_tile * BLOCK_N + (BLOCK_N - 1)), bound)
+    for first in tl.range(0, tile_count, STEP // BLOCK_N, num_stages=1):
+        some = first + tl.arange(0, STEP // BLOCK_N)[:, None]
+        tile = tl.where(some < tile_count, _unrank(tl.load(good_tiles + some, some < tile_count))[1], -1).to(tl.int32)
+        ranks = _ranks_at(scores, tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], candidates)
+        count = _append(listed, count, tl.reshape(ranks, (STEP,)), bound)
+        while count > FEW:  # only if the best scores crowd into a few tiles
+            crowd = tl.load(listed + tl.arange(0, 2 * STEP), tl.arange(0, 2 * STEP) < count, NO_RANK)
+            bound = tl.maximum(bound, _bound(crowd, k, FEW))
+            tl.debug_barrier()
+            count = _append(listed, 0, crowd, bound)
+    return tl.load(listed + tl.arange(0, FEW), tl.arange(0, FEW) < count, NO_RANK)
 
 
 SIZES = ["done", "queries", "candidates", "all_rows", "allowed_tokens", "list_stride", "allowed_stride"]
@@ -127,13 +145,16 @@ def summarise(
     word_stride, temperature_stride, seed_stride, position_stride,
     width, done, queries, candidates, all_rows, allowed_tokens,
     DEPTH: tl.constexpr, QUERIES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    DOT: tl.constexpr,
+    DOT: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Grid: blocks of QUERIES queries, splits. A split takes every n-th tile, so that all get some of each group.
 
     It selects nothing, and fills the workspace for the queries from `done` on. A split's sums are its top score, the
     sum of its weights (NaN after a NaN score), and the sum of each weight times its logarithm.
     """
+    if OVERLAPS:
+        gdc_wait()
+        gdc_launch_dependents()
     split, splits = tl.program_id(1), tl.num_programs(1)
     first_query = done + tl.program_id(0).to(tl.int64) * QUERIES
     live = (tl.arange(0, BLOCK_M) < QUERIES) & (first_query + tl.arange(0, BLOCK_M) < queries)
@@ -190,22 +211,33 @@ def summarise(
 
 @triton.jit(
     do_not_specialize=["done", "candidates", "splits", "all_rows", "k", "list_stride", *QUERY_STRIDES, *RESULT_STRIDES],
-    do_not_specialize_on_alignment=[*BOTH_READ, "entropy", "noise"],
+    do_not_specialize_on_alignment=[*BOTH_READ, "entropy", "noise", "work"],  # wide loads would need new layouts
 )
 def select(
-    work, rows, token_ids, temperature, seeds, positions, tokens, logprobs, lse, entropy, noise,
+    work, lists, rows, token_ids, temperature, seeds, positions, tokens, logprobs, lse, entropy, noise,
     list_stride, row_stride, id_stride, temperature_stride, seed_stride, position_stride, entropy_stride,
     noise_stride, noise_step, width, done, candidates, splits, all_rows, k,
-    BLOCK_N: tl.constexpr, TILES: tl.constexpr, SPLITS: tl.constexpr, BEST: tl.constexpr,
+    BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, STEP: tl.constexpr, FEW: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """Grid: the queries from `done` on. The best `k` scores are in the `k` best tiles, so it reads no others."""
+    """Grid: the queries from `done` on. The best `k` scores are in the `k` best tiles, so it reads few others."""
     query = done + tl.program_id(0).to(tl.int64)
     all_scores, bests, sums = _parts(work, query - done, width, candidates, BLOCK_N)
     part, is_part = tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
+    if OVERLAPS:
+        gdc_wait()
+        gdc_launch_dependents()
     noisy, _, stretch = _tempering(temperature, temperature_stride, query)
     tops = tl.load(sums + part * 3, mask=is_part, other=-INF)
     masses = tl.load(sums + part * 3 + 1, mask=is_part, other=0.0)
     weighted = tl.load(sums + part * 3 + 2, mask=is_part, other=0.0)
+    lists += (query - done) * (2 * STEP + tl.cdiv(candidates, BLOCK_N))
+    best = _shortlist(all_scores, bests, lists, candidates, k, BLOCK_N, STEP, FEW)
+    scores, candidate = _unrank(best)
+    if rows is not None:
+        rows += query * list_stride
+    _, token = _look_up(rows, row_stride, token_ids, id_stride, candidate, best > NO_RANK, all_rows)
+    places = tl.where(best > NO_RANK, _count_above(best), tl.arange(0, FEW))
+
     top = tl.max(tops)
     shifts = _log_weight(tops, top, stretch)
     fades = tl.exp(shifts)
@@ -218,18 +250,9 @@ def select(
             entropy + query * entropy_stride, log_mass - tl.sum(weighted * fades + masses * (shifts * fades)) / mass
         )
 
-    places, tiles = tl.arange(0, BEST), tl.cdiv(candidates, BLOCK_N)
-    best = _tournament(bests, tiles, tl.arange(0, 32), k, 32, TILES // 32, BEST)
-    chosen = tl.where(best > NO_RANK, _unrank(best)[1], -1).to(tl.int32)
-    best = _tournament(all_scores, candidates, chosen * BLOCK_N, k, 1, BLOCK_N, BEST)
-
     # After a NaN nothing is listed, and beside a score of +inf nothing finite.
-    scores, candidate = _unrank(best)
     listed = (best > NO_RANK) & (scores >= tl.where(mass != mass, float("nan"), tl.where(top < INF, -INF, INF)))
-    if rows is not None:
-        rows += query * list_stride
-    _, token = _look_up(rows, row_stride, token_ids, id_stride, candidate, listed, all_rows)
-    drawn = tl.zeros((BEST,), tl.float32)
+    drawn = tl.zeros((FEW,), tl.float32)
     if seeds is not None:
         key = fixed_key(tl.load(seeds + query * seed_stride), tl.load(positions + query * position_stride))
         drawn = tl.where(listed, tl.where(noisy, gumbel(key, token), 0.0), 0.0)

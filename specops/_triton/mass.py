@@ -7,11 +7,12 @@ import triton
 from torch import Tensor
 
 from specops._triton import mass_kernels as kernels
-from specops._triton.attention import MAX_SPLITS, WARPS_PER_SM, mask_and_words
-from specops._triton.launching import Chip, Launch, dot_type, power_of_two, readable, result, stride_of
-from specops._triton.recipes import zeros
+from specops._triton.attention import mask_and_words
+from specops._triton.launching import Chip, Launch, dot_type, overlapping, power_of_two, readable, result, stride_of
 
 LEAST_SPLIT = 128  # keys
+MAX_SPLITS = 64
+WARPS_PER_SM = 8
 
 
 def _tiles(pairs: int, width: int, exact: bool, aligned: bool) -> dict[str, int]:
@@ -25,12 +26,14 @@ def _tiles(pairs: int, width: int, exact: bool, aligned: bool) -> dict[str, int]
     return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": stages}
 
 
-def _add_up(parts: Tensor, out: Tensor, count: int, run: int) -> Launch:
-    """Each `count` entries of `out` are sums over as many of the rows of `parts`, and over runs of their columns."""
-    lists, width = out.numel() // count, parts.shape[-1]
-    most = min(power_of_two(run), 32)
-    args = parts, out, parts.numel() // (lists * width), width, min(run, width), count
-    return Launch(kernels.add_up, (lists * triton.cdiv(count, 256 // most),), args, {"BLOCK": 256 // most, "RUN": most})
+def _add_up(chip: Chip, sums: Tensor, mass: Tensor, parts: Tensor, entropy: Tensor, run: int) -> list[Launch]:
+    """`mass` is sums over layers of `sums` and over runs of its columns, and `entropy` over the rows of `parts`."""
+    lists, blocks, width, most = math.prod(mass.shape[:-1]), mass.shape[-1], sums.shape[-1], min(power_of_two(run), 32)
+    tiles = triton.cdiv(blocks * most * kernels.HEADS.value, kernels.ADDED.value)
+    entropy_tiles = triton.cdiv(entropy.numel() * kernels.SPLITS.value, kernels.ADDED.value)
+    layers, programs = math.prod(sums.shape[:-1]) // max(lists, 1), entropy_tiles + lists * tiles
+    args = sums, mass, parts, entropy, layers, width, min(run, width), blocks, tiles, *parts.shape, entropy_tiles
+    return [Launch(kernels.add_up, (programs,), args, {"RUN": most, **overlapping(chip)})] if programs else []
 
 
 def plan(
@@ -84,9 +87,7 @@ def plan(
     teams = max(1, min(spare // splits, triton.cdiv(pairs, tiles["BLOCK_M"])))
     unit = math.gcd(block, tiles["BLOCK_N"])
     width = triton.cdiv(positions, tiles["BLOCK_N"]) * tiles["BLOCK_N"] // unit
-    workspace = zeros(lse, requests * kv_heads * teams * width + splits * rows * heads)
-    sums = workspace[: requests * kv_heads * teams * width].view(requests, kv_heads * teams, width)
-    parts = workspace[sums.numel() :].view(splits, rows * heads)
+    sums, parts = lse.new_empty(requests, kv_heads * teams, width), lse.new_empty(splits * (requests > 0), rows * heads)
 
     args = (
         q, readable(chip, k_cache), lse, block_table, prefix_lens, cu_nodes, mask, chain, windows, weights, sinks,
@@ -99,9 +100,7 @@ def plan(
     options = {
         "KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size if page_size.bit_count() == 1 else 0,
         "KEY_DIM": key_dim, "KEY_MAIN": key_main, "KEY_REST": key_rest, "UNIT": unit,
-        "HAS_SOFTCAP": softcap > 0, "DOT": dot, **tiles, "maxnreg": 255,
+        "HAS_SOFTCAP": softcap > 0, "DOT": dot, **tiles, "maxnreg": 255, **overlapping(chip),
     }  # fmt: skip
-    launches = [Launch(kernels.weigh, (requests, kv_heads * teams, splits), args, options)] if rows and requests else []
-    launches += [_add_up(sums, mass, blocks, block // unit)] if mass.numel() else []
-    launches += [_add_up(parts, entropy, rows * heads, 1)] if rows else []
-    return (mass, entropy), launches
+    launches = [Launch(kernels.weigh, (requests, kv_heads * teams, splits), args, options)] if requests else []
+    return (mass, entropy), launches + _add_up(chip, sums, mass, parts, entropy, block // unit)

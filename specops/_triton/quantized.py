@@ -7,8 +7,12 @@ import triton
 from torch import Tensor
 
 from specops._triton import quantized_kernels as kernels
-from specops._triton.attention import MAX_SPLITS, WARPS_PER_SM
-from specops._triton.launching import Chip, Launch, dot_type, power_of_two, result
+from specops._triton.launching import Chip, Launch, overlapping, power_of_two, result
+
+ENTRIES = 8192  # that one program quantises
+MAX_SPLITS = 128
+LEAST_FOR_WGMMA = 8 if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9) else 16  # columns of a product
+PIECES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}  # bfloat16s that keep a type's precision
 
 
 def plan_quantize(
@@ -21,21 +25,32 @@ def plan_quantize(
         k_cache, v_cache, planes, block_table, targets, *k_cache.stride()[:3], *v_cache.stride()[:3],
         *planes.stride()[:2], *block_table.stride(), targets.stride(0), pages, len(planes),
     )  # fmt: skip
-    tokens = kernels.TOKENS.value
+    tokens, block_d = kernels.TOKENS.value, power_of_two(dim)
+    channels, band = min(block_d, ENTRIES // tokens), min(tokens, ENTRIES // block_d)
     options = {
-        "PAGE_SIZE": min(page_size, tokens), "DIM": dim, "BLOCK_D": power_of_two(dim),
+        "PAGE_SIZE": min(page_size, tokens), "DIM": dim, "BLOCK_D": block_d, "CHANNELS": channels, "BAND": band,
         "enable_fp_fusion": False,  # so that the codes are the CPU's
     }  # fmt: skip
-    return None, [Launch(kernels.quantize, (len(targets), heads, (dim + tokens) // kernels.BAND.value), args, options)]
+    grid = len(targets), heads, triton.cdiv(dim, channels) + tokens // band
+    return None, [Launch(kernels.quantize, grid, args, options)]
 
 
-def _join_splits(values: Tensor, lse: Tensor, splits: int, block_v: int) -> tuple[tuple[Tensor, Tensor], list[Launch]]:
+def _tiles(chip: Chip, pairs: int, dim: int, bits: int, pieces: int) -> dict[str, int]:
+    """Sizes that spill few registers or none, and fit in any chip's shared memory."""
+    most = 8 if chip.arch == 100 or (dim > 128 and pieces > 1) else 16 if dim > 128 or pieces > 1 else 32
+    block_m = min(max(pairs, 8), most)
+    is_light = block_m == 8 and bits == 4 and dim <= 128 and pieces == 1
+    stages = 2 if dim > 128 and bits == 8 else 3
+    return {"BLOCK_M": block_m, "num_warps": 4, "num_stages": stages, "programs_per_sm": 4 if is_light else 2}
+
+
+def _join_splits(chip: Chip, values: Tensor, lse: Tensor, splits: int) -> tuple[tuple[Tensor, Tensor], list[Launch]]:
     """Where the splits store their results, and the launch that joins them, if there are several."""
     if splits == 1:
         return (values, lse), []
     parts = lse.new_empty(splits, *values.shape), lse.new_empty(splits, *lse.shape)
-    value_dim, width = values.shape[2], min(block_v, 128)
-    options = {"VALUE_DIM": value_dim, "BLOCK_V": width, "MAX_SPLITS": 8 if splits <= 8 else MAX_SPLITS}
+    value_dim, (most, width) = values.shape[2], (8, 128) if splits <= 8 else (MAX_SPLITS, 32)
+    options = {"VALUE_DIM": value_dim, "BLOCK_V": width, "MAX_SPLITS": most, **overlapping(chip)}
     grid = lse.numel(), triton.cdiv(value_dim, width)
     return parts, [Launch(kernels.merge_splits, grid, (*parts, values, lse, splits), options)]
 
@@ -57,29 +72,29 @@ def plan_attention(
     results = result(out, 0, q, *q.shape), result(out, 1, q, rows, heads, dtype=torch.float32)
     if rows == 0:
         return results, []
-    group, block_d, (exact, dot) = heads // kv_heads, power_of_two(dim), dot_type(q)
-    is_heavy = exact or block_d > 128
+    group, pieces = heads // kv_heads, PIECES[q.dtype]
     pairs = power_of_two(triton.cdiv(rows, max(requests, 1)) * group)
-    block_m = min(max(pairs, 16), 16 if is_heavy else 64 if chip.arch in (90, 100) else 32)  # more would spill
-    block_n = 128 if chip.interpreted else 16 if exact and block_d > 64 else 32 if is_heavy else 64
-    warps = 8 if block_m > 32 or (exact and block_d > 128) else 4
-    tiles = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": warps, "num_stages": 5}
     tiles = chip.settings(
-        "attend_planes", tiles | {"programs_per_sm": WARPS_PER_SM // warps},
-        dtype=q.dtype, dim=dim, bits=bits, pairs=pairs, heads=power_of_two(requests * kv_heads),
+        "attend_planes", _tiles(chip, pairs, dim, bits, pieces),
+        pieces=pieces, dim=dim, bits=bits, pairs=pairs, heads=power_of_two(requests * kv_heads),
     )  # fmt: skip
-    columns = plane_table.shape[1] if pages else 0
-    busy = max(triton.cdiv(rows * group, tiles["BLOCK_M"]), min(requests, rows)) * kv_heads
-    splits = max(1, min(tiles.pop("programs_per_sm") * chip.multiprocessors // busy, columns, MAX_SPLITS))
-    parts, merges = _join_splits(*results, splits, block_d)
+    block_m, warps, columns = tiles["BLOCK_M"], tiles["num_warps"], plane_table.shape[1] if pages else 0
+    block_d = max(power_of_two(dim), 16 * warps)
+    busy = max(triton.cdiv(rows * group, block_m), min(requests, rows)) * kv_heads
+    splits = max(1, min(tiles["programs_per_sm"] * chip.multiprocessors // busy, columns, MAX_SPLITS))
+    parts, merges = _join_splits(chip, *results, splits)
     args = (
         q, planes, plane_table, page_counts, cu_nodes, *parts, *q.stride()[:2], *planes.stride()[:2],
-        *plane_table.stride(), page_counts.stride(0), cu_nodes.stride(0), rows, requests, pages, columns,
+        *plane_table.stride(), page_counts.stride(0), cu_nodes.stride(0), rows, requests, pages, columns, splits,
         float(dim**-0.5 if scale is None else scale), float(softcap),
     )  # fmt: skip
+    has_wgmma = chip.arch == 90 and block_m >= LEAST_FOR_WGMMA and warps >= 4
+    registers = 256 // (warps * tiles["programs_per_sm"]) * 8
     options = {
-        "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "BITS": bits, "BLOCK_D": block_d, "HAS_SOFTCAP": softcap > 0,
-        "DOT": dot, "maxnreg": 255, "enable_fp_fusion": False, **tiles,  # for attention.plan's reasons
+        "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "BITS": bits, "BLOCK_D": block_d, "BLOCK_M": block_m,
+        "WARPS": warps, "WIDTH": 2 if has_wgmma else 4, "PIECES": pieces, "STAGES": tiles["num_stages"],
+        "HAS_SOFTCAP": softcap > 0, "num_warps": warps, "maxnreg": min(registers, 255), **overlapping(chip),
+        "enable_fp_fusion": False,  # so that the top score less itself is 0
     }  # fmt: skip
-    grid = rows * group // tiles["BLOCK_M"] + requests + 1, kv_heads, splits
-    return results, [Launch(kernels.attend_planes, grid, args, options), *merges]
+    programs = (rows * group // block_m + requests + 1) * splits * kv_heads
+    return results, [Launch(kernels.attend_planes, (programs,), args, options), *merges]

@@ -24,7 +24,7 @@ CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "programs_per_sm": (1, 2, 3, 4),
     },
     "attend_planes": {
-        "BLOCK_M": (16, 32, 64), "BLOCK_N": (32, 64, 128), "num_warps": (4, 8), "num_stages": (3, 5, 7),
+        "BLOCK_M": (8, 16, 32, 64), "BLOCK_N": (32, 64, 128), "num_warps": (4, 8), "num_stages": (2, 3, 5, 7),
         "programs_per_sm": (1, 2, 3, 4),
     },
     "summarise": {
