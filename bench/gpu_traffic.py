@@ -62,7 +62,7 @@ def _head(given, launches):
 def _scan(given, launches):
     *relate, last_launch = launches
     form, state = last_launch.options["FORM"], size(given["state"])
-    blocks = math.ceil(form.rows.value / form.block_rows.value)
+    blocks = math.ceil(form.rows.value / form.block_rows.value / last_launch.options.get("PARTS", 1))
     vectors = size([given.get(name) for name in ("B", "C", "q", "k")])
     # Each head of a group reads its keys and queries for each block of rows.
     again = vectors * (form.group_size * blocks - 1) + (len(given["slots"]) - 1) * size(given.get("A"))

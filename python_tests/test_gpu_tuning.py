@@ -116,7 +116,7 @@ def sweep(calls, measure, seconds=60):
 @interpreted
 def test_the_sweep_combines_winners_and_the_planner_uses_them(monkeypatch):
     def clock(launches):
-        return launches[1].options["FORM"].block_rows.value / launches[1].options["num_warps"]
+        return launches[-1].options["FORM"].block_rows.value / launches[-1].options["num_warps"]
 
     monkeypatch.setitem(tuning.CHOICES, "multiply", {"block_rows": (32, 64), "num_warps": (2, 4, 8)})
     [search] = sweep({"tiny": CALLS["multiply"]}, clock)

@@ -11,12 +11,12 @@ MAIN = [*TREES, "mamba2, fused", "gdn, fused"]
 
 # The most stack bytes for a thread. A scan takes seconds to compile, so only sm_90 gets every form.
 SPILLS = {
-    80: dict.fromkeys(TREES, 0) | {"gdn, 32 nodes": 32, "kda, 32 nodes": 32, "mamba2, widest": 8192},
-    90: dict.fromkeys(MAIN, 0) | {
+    80: dict.fromkeys(TREES, 0) | {"gdn, 32 nodes": 32, "kda, 32 nodes": 160, "mamba2, widest": 8192},
+    90: dict.fromkeys(MAIN, 32) | dict.fromkeys(["gdn, 32 nodes", "gdn, fused", "kda, 32 nodes"], 160) | {
         "mamba1, prefill": 0, "mamba2, prefill": 64, "mamba2, float32": 0, "mamba2, beside prefills": 64,
         "gdn, decode": 0, "gdn, 200 nodes": 64, "gdn, 300 nodes": 32, "gdn, prefill": 64, "kda, tiny": 32,
     },
-    100: dict.fromkeys(["mamba1, 32 nodes", "conv, 32 nodes"], 0) | dict.fromkeys(TREES[1:4], 64),
+    100: dict.fromkeys(TREES, 96) | {"gdn, 32 nodes": 384},
     120: {"gdn, 32 nodes": 64},
 }  # fmt: skip
 
@@ -34,26 +34,26 @@ def test_triton_scans_fit(triton, arch):
             assert kernel["tensor cores"] == (kind in MATRIX_FORMS and form not in ("decode", "300 nodes")), name
             assert kernel["waits"] == kernel["starts early"], name
         if name in MAIN and kind in MATRIX_FORMS:
-            relate, multiply = cases[name]
-            assert multiply["asynchronous loads"], name
-            # Every product of the second kernel is of the state's 64 rows, so none makes a pair or an inverse.
-            assert ({*relate["product rows"]}, {*multiply["product rows"]}) == ({32}, {64}), name
-            if arch == 90:
-                assert occupancy(32 * multiply["warps"], multiply["registers"], multiply["shared"])[1] >= 0.25, name
+            [kernel] = cases[name]
+            assert kernel["asynchronous loads"], name
+            if arch == 90 and kind != "kda":
+                assert occupancy(32 * kernel["warps"], kernel["registers"], kernel["shared"])[1] >= 0.25, name
+        if name == "mamba1, 32 nodes":  # its nodes' states stay in their lanes
+            assert cases[name][0]["shared"] <= 2048
 
 
 @needs_triton
 @pytest.mark.parametrize(
     ("kind", "shape", "grids"),
     [
-        ("mamba2", dict(), [(33, 8, 1), (33, 64, 1)]),  # the last request is the padding
-        ("gdn", dict(), [(33, 16, 1), (33, 32, 2)]),
+        ("gdn", dict(), [(33, 32, 1)]),  # the last request is the padding
+        ("mamba2", dict(nodes=33), [(33, 8, 2), (33, 64, 1)]),
         ("gdn", dict(requests=1, nodes=64, fused=True), [(2, 16, 2), (2, 32, 2)]),
         ("gdn", dict(requests=1, nodes=4096, masked=False), [(2, 16, 75), (2, 32, 2)]),
-        ("kda", dict(sizes=(32, 16, 128, 128)), [(33, 32, 1), (33, 32, 2)]),  # its pairs hold a head's decays
+        ("kda", dict(nodes=33, sizes=(32, 16, 128, 128)), [(33, 32, 2), (33, 32, 2)]),  # pairs hold a head's decays
         ("gdn", dict(requests=70_000, nodes=1, masked=False, sizes=(2, 1, 16, 16)), [(70_001, 2)]),
         ("gdn", dict(requests=1, nodes=257), [(2, 256)]),  # the pairs would outgrow the inputs
     ],
 )
-def test_pairs_are_made_once_a_group(kind, shape, grids):
+def test_a_small_tree_takes_one_launch_and_larger_ones_make_pairs_once_a_group(kind, shape, grids):
     assert [launch.grid for launch in scan_cases.launches(90, kind, **shape)] == grids

@@ -226,6 +226,18 @@ def test_weak_decay_after_a_huge_one_is_not_lost(backend, kind, masked):
     check(backend, layer, **trees_of([range(-1, 39)]) if masked else chain(40))
 
 
+@pytest.mark.parametrize("kind", RECURRENCES)
+@pytest.mark.parametrize(("dtype", "strong"), [(F32, 2), (F32, 40), (BF16, 40), (BF16, 1e7)])
+def test_a_deep_tree_of_one_tile_keeps_weak_decay_after_a_strong_one(backend, kind, dtype, strong):
+    """KDA's pairs are ratios under the weaker decays, and its nodes climb under the stronger."""
+    layer = Layer(kind, 32, (1, 1, 80, 40), dtype, options=False)
+    if layer.family == "ssm":
+        layer.nodes["dt"][1], layer.nodes["x"][1] = strong, 0
+    else:
+        layer.nodes["g"][1] = -strong
+    check(backend, layer, **trees_of([[*range(-1, 29), 1, 30]]))
+
+
 @pytest.mark.parametrize("kind", ["gdn", "kda"])
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_a_repeated_token_keeps_the_solve_stable(backend, kind, dtype):

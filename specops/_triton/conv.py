@@ -22,8 +22,15 @@ def _launch(chip: Chip, trees: Trees, x: Tensor, weight: Tensor, bias: Tensor | 
     )  # fmt: skip
     blocks, programs = triton.cdiv(channels, tiles["BLOCK"]), tiles.pop("programs_per_sm") * chip.multiprocessors
     parts = min(triton.cdiv(each, tiles["NODES"]), triton.cdiv(programs, (trees.busy + (not trees.newest)) * blocks))
-    args = view(trees.state), view(x), view(weight), view(bias), y, *trees.arguments(len(x))
-    options = {"CHANNELS": channels, "TAPS": taps, "SILU": silu, **tiles}
+    args = (
+        view(trees.state, fixed=[1, 2]),
+        view(x, fixed=[0]),
+        view(weight, fixed=[0, 1]),
+        view(bias),
+        y,
+        *trees.arguments(len(x)),
+    )
+    options = {"CHANNELS": channels, "TAPS": taps, "SILU": silu, "WIDE": trees.words > 1, **tiles}
     return Launch(kernels.convolve, (trees.programs, blocks, parts), args, options)
 
 

@@ -19,22 +19,18 @@ from specops._triton.node_tile_kernels import (
     factor,
     faded,
     fades_of,
-    node_places,
     open_tile,
     pair_places,
     records,
+    scaled,
     solver_places,
+    state_piece,
     sums_of,
+    tile_values,
     vectors,
 )
 from specops._triton.recurrence_kernels import all_columns, open_block, open_state, skips_of
 from specops._triton.state_kernels import VARYING, clear_unreached, is_elsewhere, open_request
-
-
-@triton.jit
-def _values(view, row, live, block, FORM: tl.constexpr):
-    rows = block[1][:, None]
-    return tl.load(node_places(view, row, block[0], FORM)[None, :] + rows, live[None, :] & (rows < FORM.rows), 0.0)
 
 
 @triton.jit
@@ -67,24 +63,20 @@ def _meet(h, columns, y, known, tile, head, inputs, outputs, work, FORM: tl.cons
 @triton.jit
 def _meet_stored(state, slot, fresh, tile, block, inputs, outputs, work, FORM: tl.constexpr):
     """The state streams through shared memory in pieces, most of which are requested at once."""
-    head, rows, _, _ = block
-    starts = state[0] + slot * state[1] + head * state[2] + rows * state[3]
-    inside = rows < tl.where(fresh, 0, FORM.rows)
     y = tl.zeros((FORM.block_rows, FORM.nodes), tl.float32)
     known = y
     for first in tl.range(0, FORM.columns, 16, num_stages=7):
         columns = first + tl.arange(0, 16)
-        places = starts[:, None] + columns[None, :].to(tl.int64) * state[4]
-        piece = tl.load(places, inside[:, None] & (columns < FORM.columns)[None, :], 0.0)
-        y, known = _meet(piece, columns, y, known, tile, head, inputs, outputs, work, FORM)
+        piece = state_piece(state, slot, fresh, block, columns, FORM)
+        y, known = _meet(piece, columns, y, known, tile, block[0], inputs, outputs, work, FORM)
     return y, known
 
 
 @triton.jit
 def _request(tile, block, inputs, outputs, FORM: tl.constexpr):
     """A tile's values and output gates, which then arrive while the state does."""
-    values = _values(inputs.value_rows, tile[0], tile[2], block, FORM)
-    return values, values if outputs.z is None else _values(outputs.z, tile[0], tile[3], block, FORM)
+    values = tile_values(inputs.value_rows, tile[0], tile[2], block, FORM)
+    return values, values if outputs.z is None else tile_values(outputs.z, tile[0], tile[3], block, FORM)
 
 
 @triton.jit
@@ -96,12 +88,11 @@ def _scan_tile(met, requested, start, tile, mask, words, tree, block, inputs, ou
     head = block[0]
     y, known = met[0] * factor(work, tile, head, OF_QUERY, FORM)[None, :], met[1]
     if FORM.delta:
-        # The sum is never negated: Triton 3.6 does that with a xor, for which ptxas 12.8 reads its first value, 0.
-        known = tl.fma(known, factor(work, tile, head, OF_KEY, FORM)[None, :], 0.0)
+        known = scaled(known, factor(work, tile, head, OF_KEY, FORM))
     if FORM.earlier_tiles:
         for first in tl.range(0, start, 32, num_stages=1, disable_licm=True):
             above = open_tile(mask, tree, first, FORM)[0]
-            earlier = _values(work.writes if FORM.delta else inputs.value_rows, above[0], above[2], block, FORM)
+            earlier = tile_values(work.writes if FORM.delta else inputs.value_rows, above[0], above[2], block, FORM)
             y = dot(earlier, _weights(work.by_query, first, above, tile, head, words, work, FORM), y, FORM)
             if FORM.delta:
                 known = dot(earlier, _weights(work.by_key, first, above, tile, head, words, work, FORM), known, FORM)
@@ -158,8 +149,8 @@ def _scan_chain(h, tree, block, layer, inputs, outputs, work, FORM: tl.constexpr
 @triton.jit
 def _scan_tree(state, slot, fresh, mask, words, tree, block, inputs, outputs, work, FORM: tl.constexpr):
     # Only the delta rule's later nodes need what the earlier ones computed.
-    first = tl.maximum(tree[3], 0) // 32 * 32 if FORM.earlier_tiles and not FORM.delta else 0
-    for start in tl.range(first, tree[2] if FORM.earlier_tiles else 1, 32, num_stages=1, disable_licm=True):
+    first = tl.maximum(tree[3], 0) // 32 * 32 if not FORM.delta else 0
+    for start in tl.range(first, tree[2], 32, num_stages=1, disable_licm=True):
         tile = open_tile(mask, tree, start, FORM)[0]
         requested = _request(tile, block, inputs, outputs, FORM)
         met = _meet_stored(state, slot, fresh, tile, block, inputs, outputs, work, FORM)

@@ -47,6 +47,15 @@ def dot(a, b, total, FORM: tl.constexpr):
 
 
 @triton.jit
+def scaled(total, factors):
+    """A loop's sum times a factor for each node, in a form that may be subtracted.
+
+    Triton 3.6 subtracts a plain product by negating the sum with a xor, for which ptxas 12.8 reads its first value.
+    """
+    return tl.fma(total, factors[None, :], 0.0)
+
+
+@triton.jit
 def sums_of(chosen, terms, total, FORM: tl.constexpr):
     """total + chosen @ terms, for a matrix of booleans."""
     ones = chosen.to(tl.float32)
@@ -78,6 +87,20 @@ def vectors(view, row, live, head, columns, FORM: tl.constexpr):
     """Keys or queries: [nodes, columns]."""
     starts = node_places(view, row, head // FORM.group_size, FORM)
     return tl.load(starts[:, None] + columns[None, :], live[:, None] & (columns < FORM.columns)[None, :], 0.0)
+
+
+@triton.jit
+def tile_values(view, row, live, block, FORM: tl.constexpr):
+    rows = block[1][:, None]
+    return tl.load(node_places(view, row, block[0], FORM)[None, :] + rows, live[None, :] & (rows < FORM.rows), 0.0)
+
+
+@triton.jit
+def state_piece(state, slot, fresh, block, columns, FORM: tl.constexpr):
+    head, rows, _, _ = block
+    starts = state[0] + slot * state[1] + head * state[2] + rows * state[3]
+    inside = (rows < tl.where(fresh, 0, FORM.rows))[:, None] & (columns < FORM.columns)[None, :]
+    return tl.load(starts[:, None] + columns[None, :].to(tl.int64) * state[4], inside, 0.0)
 
 
 @triton.jit

@@ -30,27 +30,27 @@ from specops._triton.state_kernels import VARYING, bit, highest_bit, is_elsewher
 
 
 @triton.jit
-def _has(bits, FORM: tl.constexpr):
+def related_of(bits, FORM: tl.constexpr):
     """[ancestors, nodes]"""
     return (bits[None, :] & bit(tl.arange(0, FORM.nodes))[:, None]) != 0
 
 
 @triton.jit
-def _count(bits):
+def count_bits(bits):
     bits -= (bits >> 1) & 0x55555555
     bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
     return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
 
 
 @triton.jit
-def _climb(above, fades, queries, keys, decays, bits, FORM: tl.constexpr):
+def climb(above, fades, queries, keys, decays, bits, FORM: tl.constexpr):
     """A decay for each column does not factor over a tree, so all nodes climb, an ancestor at a time.
 
     `decays` is what each node has met so far, and comes back with these ancestors' `fades` applied.
     """
     by_query = tl.zeros((FORM.nodes, FORM.nodes), tl.float32)
     by_key = by_query
-    for _ in tl.range(tl.max(_count(bits)), num_stages=1, disable_licm=True):
+    for _ in tl.range(tl.max(count_bits(bits)), num_stages=1, disable_licm=True):
         climbing, nearest = bits != 0, highest_bit(bits)
         chosen = tl.broadcast_to(tl.maximum(nearest, 0)[:, None], decays.shape)
         decayed = tl.gather(above, chosen, 0).to(tl.float32) * decays
@@ -85,23 +85,24 @@ def _pairs(tile, other, IS_OWN: tl.constexpr, bits, head, layer, inputs, outputs
             fades = tl.exp(column_logs(inputs.gates, other[0], other[2], head, columns, layer, FORM))
             places = decay_places(work, row, head, columns, FORM)
             decays = tl.full(fades.shape, 1, tl.float32) if IS_OWN else tl.load(places, exists[:, None], 0.0)
-            for_query, for_key, decays = _climb(above, fades, queries, keys, decays, bits, FORM)
+            for_query, for_key, decays = climb(above, fades, queries, keys, decays, bits, FORM)
             by_query, by_key = by_query + for_query, by_key + for_key
             tl.store(places, decays, exists[:, None])
         if FORM.l2norm and IS_OWN:
             query_squares, key_squares = query_squares + squares(queries, 1), key_squares + squares(keys, 1)
-    related = _has(bits, FORM)
+    related = related_of(bits, FORM)
     return tl.where(related, by_query, 0.0), tl.where(related, by_key, 0.0), query_squares, key_squares
 
 
 @triton.jit
-def _invert(pairs, distance, levels, FORM: tl.constexpr):
+def invert(pairs, related, depth, FORM: tl.constexpr):
     """The inverse of I + pairs, from its strictly upper part, by blocks of depths that double.
 
     That is as stable as substitution. A series of powers is not: equal keys make its terms huge.
     """
+    distance = tl.where(related, depth[:, None] ^ depth[None, :], -1)
     inverse = tl.where(distance == 1, -pairs, (distance == 0).to(tl.float32))
-    for level in tl.range(1, levels, num_stages=1):
+    for level in tl.range(1, highest_bit(tl.maximum(tl.max(depth), 1)) + 1, num_stages=1):
         corners = dot(dot(inverse, pairs, None, FORM), inverse, None, FORM)
         inverse = tl.where(distance >> level == 1, -corners, inverse)
     return inverse
@@ -110,14 +111,11 @@ def _invert(pairs, distance, levels, FORM: tl.constexpr):
 @triton.jit
 def _store_solvers(by_key, key_scale, tile, bits, head, betas, work, HEADS: tl.constexpr, FORM: tl.constexpr):
     row, exists, live, _ = tile
-    depth = _count(bits) - 1
-    distance = tl.where(_has(bits, FORM), depth[:, None] ^ depth[None, :], -1)
-    levels = highest_bit(tl.maximum(tl.max(depth), 1)) + 1
     for index in tl.range(HEADS, num_stages=1):
         given = tl.load(node_places(betas, row, head + index, FORM), live, 0.0)
         strengths = tl.where(live, beta_of(given, FORM) * key_scale, 0.0)
         pairs = faded(by_key, fades_of(work, tile, tile, head + index, FORM)) * strengths[None, :]
-        solver = strengths[:, None] * _invert(pairs, distance, levels, FORM)
+        solver = strengths[:, None] * invert(pairs, related_of(bits, FORM), count_bits(bits) - 1, FORM)
         tl.store(solver_places(work, row, head + index, FORM), solver, exists[None, :])
 
 

@@ -129,6 +129,34 @@ def _advance(h, inputs, node, layer, block, FORM: tl.constexpr):
 
 
 @triton.jit
+def prefetch(places, inside, FORM: tl.constexpr):
+    """Into the second-level cache, which takes no register while it waits."""
+    if FORM.prefetches:
+        code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+        tl.inline_asm_elementwise(code, "=r,l,r", [places.to(tl.int64), inside.to(tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_run(inputs, run, ROWS: tl.constexpr, FORM: tl.constexpr):
+    """The inputs of a run's first steps, for which the commit would otherwise wait one by one."""
+    starts, path, _, start_stride, path_stride, _, path_step, max_len, last_rows = run
+    request, head, each = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.arange(0, 32)
+    nodes, part = (each // 4).to(tl.int64), each % 4
+    if path is not None:
+        nodes = tl.load(path + request * path_stride + nodes * path_step, nodes < max_len, -1).to(tl.int64)
+    rows = entry(starts, start_stride, request) + nodes
+    inside = (nodes >= 0) & (rows >= 0) & (rows < last_rows)
+    keys, values, gates, betas = inputs.keys, inputs.value_rows, inputs.gates, inputs.betas
+    columns, own = part * FORM.columns // 4, tl.minimum(tl.program_id(2) * ROWS + part * ROWS // 4, FORM.rows - 1)
+    prefetch(keys[0] + rows * keys[1] + head // FORM.group_size * keys[2] + columns, inside, FORM)
+    prefetch(values[0] + rows * values[1] + head * values[2] + own, inside, FORM)
+    gate = (own if FORM.decay == "entry" else columns).to(tl.int64)
+    prefetch(gates[0] + rows * gates[1] + head * gates[2] + gate * gates[3], inside, FORM)
+    if FORM.delta:
+        prefetch(betas[0] + rows * betas[1] + head * betas[2], inside, FORM)
+
+
+@triton.jit
 def open_state(state, slot, fresh, last_inputs, run, was_chain, was_stride, layer, block, FORM: tl.constexpr):
     """A block of the state, once the `run`, if there is one, is committed to it."""
     head, rows, _, _ = block

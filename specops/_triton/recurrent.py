@@ -14,6 +14,7 @@ from specops._triton.launching import Chip, Launch, power_of_two
 from specops._triton.matrix_form_kernels import multiply
 from specops._triton.pair_kernels import relate
 from specops._triton.recurrence_kernels import walk
+from specops._triton.small_tree_kernels import scan_small
 from specops._triton.states import Trees, View, flat, view
 
 PROGRAMS_PER_SM = 9  # that share out the tiles of chains, to make their pairs
@@ -38,8 +39,9 @@ class Form(dict[str, Any]):
     columns: int
     exact: bool  # float32 activations
     overlaps: bool  # `multiply` starts before `relate` ends, by programmatic dependent launch
+    prefetches: bool  # the interpreter has no assembly
     commits: bool
-    earlier_tiles: bool  # a tree may have several
+    earlier_tiles: bool  # a tree of several
     block_rows: int
     block_columns: int
     nodes: int
@@ -51,6 +53,7 @@ class Form(dict[str, Any]):
         for name in (
             "heads",
             "rows",
+            "columns",
             "block_rows",
             "block_columns",
             "nodes",
@@ -97,7 +100,8 @@ class Work(NamedTuple):
 
 
 def _inputs(keys: Tensor, values: Tensor, gates: Tensor, betas: Tensor | None = None) -> Inputs:
-    return Inputs(view(keys), view(values), view(gates, 3), view(betas))
+    by_gate = view(gates, 3, fixed=[0] if gates.dim() == 3 else [])
+    return Inputs(view(keys, fixed=[0]), view(values, fixed=[0]), by_gate, view(betas))
 
 
 class Tiles(NamedTuple):
@@ -109,13 +113,16 @@ class Tiles(NamedTuple):
 
 def _tiles(decay: str, rows: int, columns: int, words: int, nodes_each: float) -> Tiles:
     chains = words == 0
+    if decay == "entry" and words == 1 and columns <= 64:
+        return Tiles(min(power_of_two(rows), 32), max(power_of_two(columns), 2), 32, 4)
     if decay == "entry" or words > MOST_WORDS or (chains and nodes_each <= 2):  # a lone root has no use for pairs
         block_columns = max(power_of_two(columns), 2)
         # A tree's walk keeps four states, Mamba-1's in one warp where it can.
         entries = 512 if decay == "entry" else 4096 if chains else 2048
         block_rows = min(max(entries // block_columns, 8), power_of_two(rows))
         return Tiles(block_rows, block_columns, 1, min(max(block_rows * block_columns // 512, 1), 4))
-    return Tiles(min(max(power_of_two(rows), 16), 64), max(power_of_two(columns), 16), 16 if chains else 32, 4)
+    most = 128 if words == 1 else 64  # a small tree's program relates its nodes once for all its rows
+    return Tiles(min(max(power_of_two(rows), 16), most), max(power_of_two(columns), 16), 16 if chains else 32, 4)
 
 
 def _work(form: Form, tiles: Tiles, words: int, values: Tensor) -> Work:
@@ -154,22 +161,26 @@ def _launches(
     decay = "head" if gates.dim() == 2 else "column" if delta else "entry"
     exact = values.dtype == torch.float32
     tiles = _tiles(decay, rows, columns, trees.words, len(values) / trees.busy)
-    kernel = walk if tiles.nodes == 1 else multiply
+    kernel = walk if tiles.nodes == 1 else scan_small if trees.words == 1 else multiply
     settings = chip.settings(
-        kernel.__name__, {"block_rows": tiles.block_rows, "num_warps": tiles.warps, "programs_per_sm": PROGRAMS_PER_SM},
+        "walk" if kernel is walk or decay == "entry" else "multiply",  # stored tables have only these names
+        {"block_rows": tiles.block_rows, "num_warps": tiles.warps, "programs_per_sm": PROGRAMS_PER_SM},
         types=(values.dtype, trees.state.dtype), decay=decay, delta=delta, commits=bool(last),
         state=(heads, rows, columns), **trees.shape(len(values)),
     )  # fmt: skip
+    block_rows = settings["block_rows"]
+    if kernel is scan_small:  # it takes its rows in parts that fit the registers
+        a_warp = {"head": 16, "column": 32, "entry": max(32 // tiles.block_columns, 1)}[decay]
+        block_rows = min(block_rows, a_warp * settings["num_warps"])
     is_tree = kernel is multiply and trees.mask is not None
     overlaps = is_tree and decay == "head" and chip.arch >= 90
     form = Form(
-        decay, delta, heads, heads // keys.shape[1], rows, columns, exact,
-        overlaps, bool(last), is_tree and trees.words > 1,
-        settings["block_rows"], tiles.block_columns, tiles.nodes, **rule,
+        decay, delta, heads, heads // keys.shape[1], rows, columns, exact, overlaps, not chip.interpreted, bool(last),
+        is_tree, block_rows, tiles.block_columns, tiles.nodes, **rule,
     )  # fmt: skip
-    inputs, outputs = _inputs(*now), Outputs(view(queries), view(skips, 2), view(z), scale, out)
+    inputs, outputs = _inputs(*now), Outputs(view(queries, fixed=[0]), view(skips, 2), view(z, fixed=[0]), scale, out)
     nodes, (starts, path, lengths, last_chain) = last[:-4], last[-4:] or (None,) * 4
-    tensors = view(trees.state), layer, inputs, outputs, _inputs(*nodes) if last else None
+    tensors = view(trees.state, fixed=[2, 3]), layer, inputs, outputs, _inputs(*nodes) if last else None
     indices = (
         *trees.arguments(len(values)), *flat(starts, path, lengths, last_chain),
         *((0, 0) if path is None else (path.stride(1), path.shape[1])), len(nodes[0]) if last else 0,
@@ -177,16 +188,20 @@ def _launches(
     blocks, options = triton.cdiv(rows, settings["block_rows"]), {"FORM": form, "num_warps": settings["num_warps"]}
     if kernel is walk:
         return [Launch(walk, (trees.programs, heads * blocks), (*tensors, *indices), options)]
+    is_light = not exact and chip.arch in (90, 100)  # other chips' products need more registers
+    if kernel is scan_small:  # at 128 registers a quarter of the warps are resident
+        options |= {
+            "PARTS": settings["block_rows"] // block_rows,
+            "maxnreg": 128 if is_light and decay != "column" else 255,
+        }
+        return [Launch(scan_small, (trees.programs, heads, blocks), (*tensors, *indices), options)]
 
     work = _work(form, tiles, trees.words, values)
     groups = work.by_query.shape[1]
     filling = triton.cdiv(settings["programs_per_sm"] * chip.multiprocessors, trees.busy * groups)
     sharing = trees.words or min(len(values) // tiles.nodes + 1, filling)
-    # At 128 registers a quarter of the warps are resident, and at 192 `relate` leaves room for those that overlap it.
-    is_light = is_tree and not exact and chip.arch in (90, 100)  # other chips' products need more registers
-    relating = {"FORM": form, "num_warps": 2 if decay == "head" else 4}
-    relating |= {"maxnreg": 192 if is_light and overlaps and trees.words == 1 else 255}
-    options |= {"launch_pdl": overlaps, "maxnreg": 255 if not is_light else 128 if trees.words == 1 else 168}
+    relating = {"FORM": form, "num_warps": 2 if decay == "head" else 4, "maxnreg": 255}
+    options |= {"launch_pdl": overlaps, "maxnreg": 168 if is_light and is_tree else 255}
     relate_args = layer, inputs, outputs, work, *trees.arguments(len(values))
     return [
         Launch(relate, (trees.programs, groups, sharing), relate_args, relating),
@@ -202,7 +217,7 @@ def plan_ssm(
     out: Sequence[Tensor] = (),
 ) -> Plan:  # fmt: skip
     limits = float(-math.inf if dt_min is None else dt_min), float(math.inf if dt_max is None else dt_max)
-    layer = Layer(view(A), view(dt_bias, 2), None if dt_min is None and dt_max is None else limits)
+    layer = Layer(view(A, fixed=[1, 2]), view(dt_bias, 2), None if dt_min is None and dt_max is None else limits)
     last = last and (last[2], *last[:2], *last[3:], last_chain)  # B first
     trees = Trees(state, slots, cu_nodes, mask, fresh, newest, chain)
     return _plan(chip, trees, out, layer, (B, x, dt), last, (C, D, z, 1.0), softplus=dt_softplus)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from torch import Tensor
 
 from specops._triton.launching import power_of_two, result
@@ -10,9 +11,12 @@ from specops._triton.launching import power_of_two, result
 View = tuple[Any, ...] | None  # a tensor, then its strides
 
 
-def view(tensor: Tensor | None, dims: int = 0) -> View:
-    """With strides of 0 up to `dims`."""
-    return None if tensor is None else (tensor, *tensor.stride(), *[0] * (dims - tensor.dim()))
+def view(tensor: Tensor | None, dims: int = 0, fixed: Sequence[int] = ()) -> View:
+    """With strides of 0 up to `dims`. Those of the `fixed` dimensions are compiled in, to save 64-bit products."""
+    if tensor is None:
+        return None
+    strides = *tensor.stride(), *[0] * (dims - tensor.dim())
+    return tensor, *(tl.constexpr(stride) if dim in fixed else stride for dim, stride in enumerate(strides))
 
 
 def flat(*tensors: Tensor | None) -> tuple[Any, ...]:
