@@ -12,7 +12,7 @@ class Block {
   struct alignas(16) Shared {
     unsigned bins[kThreads];  // a digit's histogram, or which threads of top_down are done
     unsigned sums[2][kWarps];
-    unsigned digit, above;
+    unsigned digit, left;  // how many of that digit's keys are wanted; 0 if all are
   };
 
   __device__ explicit Block(Shared& shared) : shared_(shared) {}
@@ -44,6 +44,19 @@ class Block {
     }
   }
 
+  // Sums of log-probabilities already fall along every path, and then need no round for each level.
+  template <class ParentOf, class KeyOf>
+  __device__ __forceinline__ void lower_keys(uint32_t* keys, int count, ParentOf parent_of, KeyOf key_of) {
+    each(count, [&](int i) { keys[i] = key_of(i, parent_of(i)); });
+    const auto lowered = [&](int i) {
+      const int parent = parent_of(i);
+      return parent > 0 ? lesser(keys[parent], keys[i]) : keys[i];
+    };
+    bool rises = false;
+    for (int i = threadIdx.x; i < count; i += kThreads) rises |= lowered(i) < keys[i];
+    if (__syncthreads_or(rises)) top_down(count, parent_of, [&](int i) { keys[i] = lowered(i); });
+  }
+
   template <class Test, class Body>
   __device__ __forceinline__ int in_order(int count, Test test, Body body) {
     int before = 0;
@@ -69,7 +82,7 @@ class Block {
   __device__ __forceinline__ uint32_t edge_of_best(const uint32_t* keys, int count, int k) {
     uint32_t key = 0;
 #pragma unroll 1
-    for (int shift = 24; shift >= 0; shift -= 8) {
+    for (int shift = 24; shift >= 0 && k; shift -= 8) {
       shared_.bins[threadIdx.x] = 0;
       __syncthreads();
       each(count, [&](int i) {
@@ -83,10 +96,10 @@ class Block {
       }
       through += over_warps(__reduce_add_sync(kAllLanes, own)).before;
       if (through >= unsigned(k) && through - own < unsigned(k)) {
-        shared_.digit = 255 - threadIdx.x, shared_.above = through - own;
+        shared_.digit = 255 - threadIdx.x, shared_.left = through == unsigned(k) ? 0 : k - (through - own);
       }
       __syncthreads();
-      key |= shared_.digit << shift, k -= shared_.above;
+      key |= shared_.digit << shift, k = shared_.left;
     }
     return key;
   }

@@ -3,6 +3,7 @@
 
 #include "candidates/block.cuh"
 #include "candidates/block_tree.h"
+#include "common/groups.cuh"
 
 namespace specops {
 
@@ -123,22 +124,56 @@ struct MadeRows {
   __device__ const Choice* row(int depth, int column) const { return choices + args.row_index(depth, column) * args.k; }
 };
 
-// A block's first warp as the worker of `grow`, whose steps are too short for a block's barriers.
-struct FirstWarp {
+// The worker of the search and the draws, whose steps are too short for a block's barriers.
+struct Warp {
   template <class Body>
   __device__ __forceinline__ static void each(int count, Body body) {
     __syncwarp();
-    for (int i = threadIdx.x; i < count; i += kWarp) body(i);
+    for (int i = threadIdx.x % kWarp; i < count; i += kWarp) body(i);
     __syncwarp();
   }
 
   __device__ __forceinline__ static int best(const uint32_t* keys, int count) {
     unsigned key = 0, index = 0;
-    for (int i = threadIdx.x; i < count; i += kWarp) {
+    for (int i = threadIdx.x % kWarp; i < count; i += kWarp) {
       if (keys[i] > key) key = keys[i], index = i;
     }
     const unsigned top = __reduce_max_sync(kAllLanes, key);
     return top ? int(~__reduce_max_sync(kAllLanes, key == top ? ~index : 0)) : -1;
+  }
+};
+
+struct alignas(16) GrowthShared {
+  Block::Shared block;
+  DrawnRow drawn[Block::kWarps];
+  int count;
+
+  // One warp searches. Then the warps share out the draws, a depth at a time.
+  __device__ __forceinline__ void grow(const BlockTree& args, int64_t request, const Choice* choices,
+                                       uint32_t* scratch) {
+    const Growth tree(scratch, args.max_nodes);
+    const int own = threadIdx.x / kWarp;
+    MadeRows table{args, choices};
+    Warp warp;
+    if (own == 0) {
+      const int taken = take_best_nodes(args, warp, table, request, tree);
+      if (threadIdx.x == 0) count = taken;
+    }
+    __syncthreads();
+    for (int depth = 0, parents = args.draws_for(request); parents; ++depth) {
+      parents = 0;
+      for (int first = 0; first < count; first += kWarp) {
+        const int node = first + threadIdx.x % kWarp;
+        const bool is_due = node < count && tree.depths[node] == depth && tree.children[node];
+        for_each_bit(__ballot_sync(kAllLanes, is_due), [&](int lane) {
+          if (parents++ % Block::kWarps == own)
+            draw_under(args, warp, table, request, tree, count, first + lane, drawn[own]);
+        });
+      }
+      __syncthreads();
+    }
+    Block worker(block);
+    store_grown(args, worker, request, tree, count);
   }
 };
 

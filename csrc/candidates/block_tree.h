@@ -2,8 +2,8 @@
 //
 // A *row* is the candidates of one depth after one token, sorted. The CPU makes a row when the tree reaches it, and a
 // GPU makes them all beforehand; either way, `table.row(depth, column)` gives the one after that column of the depth
-// above. The worker of `grow` needs only `each`, and `best(keys, count)`: the first highest key's index, or -1 if it is
-// 0.
+// above. The worker of the search needs only `each`, and `best(keys, count)`: the first highest key's index, or -1 if
+// it is 0.
 #pragma once
 
 #include "candidates/rules.h"
@@ -95,8 +95,6 @@ struct Growth {
   float* scores;
   uint32_t* offers;  // the key of the best child that a node has yet to get
   int32_t *parents, *depths, *columns, *children, *elder_siblings;
-  float* perturbed;  // these two are of one row
-  int32_t* drawn_columns;
 
   SPECOPS_INLINE Growth(uint32_t* words, int nodes)
       : scores(reinterpret_cast<float*>(words)),
@@ -105,14 +103,14 @@ struct Growth {
         depths(parents + nodes),
         columns(depths + nodes),
         children(columns + nodes),
-        elder_siblings(children + nodes),
-        perturbed(reinterpret_cast<float*>(elder_siblings + nodes)),
-        drawn_columns(elder_siblings + nodes + kMaxBlockSide) {}
+        elder_siblings(children + nodes) {}
 };
 
 // Takes the best offer again and again. No node beats its parent or its elder sibling, so these are the best of all.
 template <class Worker, class Table>
-SPECOPS_RULE int take_best_nodes(const BlockTree& args, Worker& worker, Table& table, const Growth& tree) {
+SPECOPS_RULE int take_best_nodes(const BlockTree& args, Worker& worker, Table& table, int64_t request,
+                                 const Growth& tree) {
+  if (root_token(args, request) < 0) return 0;
   const auto offer = [&](float score, int depth, int column, int child) {
     const bool is_open = depth < args.depths && child < args.max_children;
     return is_open ? key_of(score + table.row(depth, column)[child].score) : 0;
@@ -137,42 +135,40 @@ SPECOPS_RULE int take_best_nodes(const BlockTree& args, Worker& worker, Table& t
   return count;
 }
 
-// Replaces every node's column by a draw, parents first. The shape and the scores stay, so they depend on no draw.
+struct DrawnRow {
+  float perturbed[kMaxBlockSide];
+  int32_t columns[kMaxBlockSide];
+};
+
+// Replaces the columns of a node's children by draws, after its own. The shape and the scores stay, so they depend on
+// no draw.
 template <class Worker, class Table>
-SPECOPS_RULE void draw_nodes(const BlockTree& args, Worker& worker, Table& table, int64_t request, const Growth& tree,
-                             int count) {
+SPECOPS_RULE void draw_under(const BlockTree& args, Worker& worker, Table& table, int64_t request, const Growth& tree,
+                             int count, int parent, DrawnRow& drawn) {
   // Smaller weights would lose bits, so they are 0. Such children follow all that are drawn, and verify takes them as
   // fixed.
   constexpr float kLeastLogWeight = -80;
   const float scale = inverse_of(args.temperature(request, 0));
-  const uint64_t seed = args.seeds(request), position = args.positions(request);
-  for (int parent = 0; parent < count; ++parent) {
-    if (!tree.children[parent]) continue;
-    const Choice* row = table.row(tree.depths[parent], tree.columns[parent]);
-    const uint64_t key = stream_key(seed, position, Purpose::draft, parent);
-    float* weights = args.grown.weights + (request * args.max_nodes + parent) * args.k;
-    worker.each(args.k, [&](int place) {
-      const Choice choice = row[place];
-      const float log_weight = (choice.score - row[0].score) * scale;
-      const bool is_drawn = log_weight > kLeastLogWeight;
-      weights[choice.column] = is_drawn ? expf(log_weight) : 0;
-      tree.perturbed[place] = is_drawn ? log_weight + gumbel(token_bits(key, uint32_t(choice.column))) : -INFINITY;
-    });
-    worker.each(args.k,
-                [&](int place) { tree.drawn_columns[place_of(tree.perturbed, args.k, place)] = row[place].column; });
-    worker.each(count, [&](int node) {
-      if (tree.parents[node] == parent) tree.columns[node] = tree.drawn_columns[tree.elder_siblings[node]];
-    });
-  }
+  const Choice* row = table.row(tree.depths[parent], tree.columns[parent]);
+  const uint64_t key = stream_key(args.seeds(request), args.positions(request), Purpose::draft, parent);
+  float* weights = args.grown.weights + (request * args.max_nodes + parent) * args.k;
+  worker.each(args.k, [&](int place) {
+    const Choice choice = row[place];
+    const float log_weight = (choice.score - row[0].score) * scale;
+    const bool is_drawn = log_weight > kLeastLogWeight;
+    weights[choice.column] = is_drawn ? expf(log_weight) : 0;
+    drawn.perturbed[place] = is_drawn ? log_weight + gumbel(token_bits(key, uint32_t(choice.column))) : -INFINITY;
+  });
+  worker.each(args.k, [&](int place) { drawn.columns[place_of(drawn.perturbed, args.k, place)] = row[place].column; });
+  worker.each(count, [&](int node) {
+    if (tree.parents[node] == parent) tree.columns[node] = drawn.columns[tree.elder_siblings[node]];
+  });
 }
 
-// The first phase: what a request would keep but for the batch's budget.
-template <class Worker, class Table>
-SPECOPS_RULE void grow(const BlockTree& args, Worker& worker, Table& table, int64_t request, uint32_t* scratch) {
-  const Growth tree(scratch, args.max_nodes);
-  const int count = root_token(args, request) < 0 ? 0 : take_best_nodes(args, worker, table, tree);
-  const bool draws = args.draws && args.samples(request);
-  if (draws) draw_nodes(args, worker, table, request, tree, count);
+// Ends the first phase, with what a request would keep but for the batch's budget.
+template <class Worker>
+SPECOPS_RULE void store_grown(const BlockTree& args, Worker& worker, int64_t request, const Growth& tree, int count) {
+  const bool draws = args.draws_for(request);
   worker.each(args.max_nodes, [&](int node) {
     const int64_t at = request * args.max_nodes + node;
     args.grown.keys[at] = node >= count ? 0 : node ? key_of(tree.scores[node]) : kRootKey;

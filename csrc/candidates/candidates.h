@@ -103,6 +103,7 @@ struct BlockTree {
   } grown;
 
   SPECOPS_INLINE bool samples(int64_t request) const { return temperature.get(request, 0) > 0; }
+  SPECOPS_INLINE bool draws_for(int64_t request) const { return draws && samples(request); }
   SPECOPS_INLINE float logprob(int64_t request, int depth, int column) const {
     return load_float(logprobs(request, depth, column), logprobs.type, 0);
   }
@@ -111,7 +112,7 @@ struct BlockTree {
     return rank && depth ? 1 + (depth - 1) * k + column : depth;
   }
   SPECOPS_INLINE int row_count() const { return row_index(depths, 0); }
-  SPECOPS_INLINE int64_t scratch_words() const { return 7 * max_nodes + 2 * kMaxBlockSide; }
+  SPECOPS_INLINE int64_t scratch_words() const { return 7 * max_nodes; }
 };
 
 template <Isa>

@@ -21,6 +21,14 @@ struct Thread {
     each(count, body);
   }
 
+  template <class ParentOf, class KeyOf>
+  static void lower_keys(uint32_t* keys, int count, ParentOf parent_of, KeyOf key_of) {
+    for (int i = 0; i < count; ++i) {
+      const int parent = parent_of(i);
+      keys[i] = lesser(parent > 0 ? keys[parent] : kRootKey, key_of(i, parent));
+    }
+  }
+
   template <class Test, class Body>
   static int in_order(int count, Test test, Body body) {
     int before = 0;
@@ -172,7 +180,13 @@ void grow_all(const BlockTree& args) {
     Buffer<uint32_t> scratch;
     for (int64_t request; queue.take(request);) {
       table.start(request);
-      grow(args, thread, table, request, scratch.reserve(args.scratch_words()));
+      const Growth tree(scratch.reserve(args.scratch_words()), args.max_nodes);
+      const int count = take_best_nodes(args, thread, table, request, tree);
+      DrawnRow drawn;
+      for (int parent = 0, end = args.draws_for(request) ? count : 0; parent < end; ++parent) {
+        if (tree.children[parent]) draw_under(args, thread, table, request, tree, count, parent, drawn);
+      }
+      store_grown(args, thread, request, tree, count);
     }
   });
 }

@@ -16,7 +16,9 @@ template <class Args>
 __global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
     serve_kernel(const __grid_constant__ Args args, uint32_t* spilled) {
   Block block(shared_memory<Block::Shared>());
-  serve(args, block, blockIdx.x, spilled ? spilled + blockIdx.x * args.scratch_words() : shared_scratch());
+  // Two calls, so that the usual one's addresses are known to be in shared memory.
+  spilled ? serve(args, block, blockIdx.x, spilled + blockIdx.x * args.scratch_words())
+          : serve(args, block, blockIdx.x, shared_scratch());
 }
 
 template <class Args>
@@ -39,15 +41,14 @@ __global__ void __launch_bounds__(Block::kThreads, kBlocksPerSm)
                 uint32_t* spilled) {
   const int64_t request = blockIdx.x;
   const Choice* choices = tables + request * args.row_count() * args.k;
-  Choice* copy = &shared_memory<Choice>();
+  GrowthShared& shared = shared_memory<GrowthShared>();
+  Choice* copy = &shared_memory<Choice>(sizeof shared);
+  uint32_t* scratch = reinterpret_cast<uint32_t*>(copy + copied);
+  if (!copied) return shared.grow(args, request, choices, spilled ? spilled + request * args.scratch_words() : scratch);
 #pragma unroll 8
   for (int i = threadIdx.x; i < copied; i += Block::kThreads) copy[i] = choices[i];
   __syncthreads();
-  if (threadIdx.x >= kWarp) return;
-  FirstWarp warp;
-  MadeRows table{args, copied ? copy : choices};
-  grow(args, warp, table, request,
-       spilled ? spilled + request * args.scratch_words() : reinterpret_cast<uint32_t*>(copy + copied));
+  shared.grow(args, request, copy, scratch);  // apart, so that its addresses are known to be in shared memory
 }
 
 template <class Args>
@@ -91,10 +92,10 @@ void candidates_cuda(const BlockTree& args, const Device& device, void* stream) 
   const dim3 tiles(unsigned(args.requests), args.depths, RowTile::count_in_depth(args));
   Launch{"block_tree", tiles, Block::kThreads, stream, sizeof(RowTile)}(rows_kernel, args, tables.data<Choice>());
 
-  const bool scratch_fits = scratch_bytes <= kMostSharedBytes,
-             both_fit = scratch_bytes + table_bytes <= kMostSharedBytes;
+  constexpr size_t kRoom = kMostSharedBytes - sizeof(GrowthShared);
+  const bool scratch_fits = scratch_bytes <= kRoom, both_fit = scratch_bytes + table_bytes <= kRoom;
   const Tensor spilled = scratch_fits ? Tensor() : workspace_of(args.requests * scratch_bytes, 0, device, stream);
-  const size_t shared_bytes = (scratch_fits ? scratch_bytes : 0) + (both_fit ? table_bytes : 0);
+  const size_t shared_bytes = sizeof(GrowthShared) + (scratch_fits ? scratch_bytes : 0) + (both_fit ? table_bytes : 0);
   Launch{"block_tree", dim3(unsigned(args.requests)), Block::kThreads, stream, shared_bytes}(
       grow_kernel, args, tables.data<Choice>(), both_fit ? choices : 0, spilled.data<uint32_t>());
   pack_all("block_tree", args, stream);

@@ -5,6 +5,8 @@
 //   each(rows, columns, body)         body(row, column), likewise
 //   top_down(count, parent_of, body)  body(i), after the body of its parent; parent_of(i) is below i
 //   in_order(count, test, body)       body(i, how many before i passed) for each i that passes; gives how many did
+//   lower_keys(keys, count, parent_of, own)
+//                                     keys[i] is the least own(node, parent) among i and its ancestors, 0 left out
 //   count_over(keys, count, key)      how many keys are above `key`
 //   edge_of_best(keys, count, k)      a key that at least k reach and at most k pass; k is from 1 to count
 //
@@ -70,10 +72,9 @@ SPECOPS_RULE void serve(const TreeSelect& args, Worker& worker, int64_t request,
   const Candidates from = args.from;  // a copy, which no store can alias
   const uint32_t root = key_of(from.scores(request, 0));
   const auto parent_of = [&](int node) { return parent_in(from, request, node); };
-  worker.top_down(from.count, parent_of, [&](int node) {
-    const int parent = parent_of(node);
-    const uint32_t above = parent > 0 ? keys[parent] : parent == 0 ? root : kRootKey;
-    keys[node] = !root || parent < -1 ? 0 : node ? lesser(above, key_of(from.scores(request, node))) : kRootKey;
+  worker.lower_keys(keys, from.count, parent_of, [&](int node, int parent) {
+    const uint32_t own = lesser(parent == 0 ? root : kRootKey, key_of(from.scores(request, node)));
+    return !root || parent < -1 ? 0 : node ? own : kRootKey;
   });
   uint32_t* kept_keys = args.kept_keys + request * args.max_nodes;
   int32_t* kept_nodes = args.kept_nodes + request * args.max_nodes;
@@ -219,19 +220,26 @@ SPECOPS_RULE void serve(const TreeMerge& args, Worker& worker, int64_t request, 
   uint32_t *earliest = scratch + 2 * args.slots, *best = earliest + args.slots;  // ~node and key, so that both rise
   int32_t *slots = reinterpret_cast<int32_t*>(best + args.slots), *places = slots + count;
   worker.each(args.slots, [&](int slot) { table[slot] = earliest[slot] = best[slot] = 0; });
+  // The levels come one after another, so they find each node's parent and token in the scratch.
   const bool has_root = nodes.is_live(0);
+  worker.each(count, [&](int node) {
+    places[node] = nodes.parent(node), slots[node] = has_root && nodes.is_live(node) ? int(nodes.token(node)) : -1;
+  });
   worker.top_down(
-      count, [&](int node) { return nodes.parent(node); },
+      count, [&](int node) { return places[node]; },
       [&](int node) {
-        const int parent = nodes.parent(node), above = parent < 0 ? -1 : slots[parent];
+        const int parent = places[node], token = slots[node], above = parent < 0 ? -1 : slots[parent];
         slots[node] = -1;
-        if (!has_root || !nodes.is_live(node) || (parent != -1 && above < 0)) return;
-        const uint64_t name = uint64_t(above + 2) << 32 | uint64_t(nodes.token(node));
+        if (token < 0 || (parent != -1 && above < 0)) return;
+        const uint64_t name = uint64_t(above + 2) << 32 | uint64_t(token);
         int slot = int(name * 0x9e3779b97f4a7c15ull >> 40) & (args.slots - 1);
         while (worker.claim(table + slot, name) != name) slot = (slot + 1) & (args.slots - 1);
         slots[node] = slot;
-        worker.raise(earliest + slot, ~uint32_t(node)), worker.raise(best + slot, key_of(nodes.score(node)));
       });
+  worker.each(count, [&](int node) {
+    const int slot = slots[node];
+    if (slot >= 0) worker.raise(earliest + slot, ~uint32_t(node)), worker.raise(best + slot, key_of(nodes.score(node)));
+  });
   const auto first_of = [&](int node) { return int(~earliest[slots[node]]); };
   const auto is_first = [&](int node) { return slots[node] >= 0 && first_of(node) == node; };
   const int kept = worker.in_order(count, is_first, [&](int node, int place) { places[node] = place; });

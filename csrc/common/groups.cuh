@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cuda.cuh"
+#include "common/ptx.cuh"
 
 namespace specops {
 
@@ -14,11 +15,25 @@ __device__ __forceinline__ bool aligned_to(const void* pointer, int bytes) {
 using Values = float[kGroup];
 
 // values[index], without moving the array out of registers.
-__device__ __forceinline__ float pick(const Values& values, int index) {
+template <int kCount>
+__device__ __forceinline__ float pick(const float (&values)[kCount], int index) {
   float value = values[0];
 #pragma unroll
-  for (int i = 1; i < kGroup; ++i) value = i == index ? values[i] : value;
+  for (int i = 1; i < kCount; ++i) value = i == index ? values[i] : value;
   return value;
+}
+
+template <class Array>
+constexpr int kCountOf = sizeof(Array) / sizeof(float);
+
+// NaN if any is.
+template <int kCount>
+__device__ __forceinline__ float max_of(const float (&values)[kCount]) {
+  if constexpr (kCount == 1) return values[0];
+  if constexpr (kCount == kGroup) {
+    const auto pair = [&](int i) { return ptx::max_or_nan(values[i], values[i + 1]); };
+    return ptx::max_or_nan(ptx::max_or_nan(pair(0), pair(2)), ptx::max_or_nan(pair(4), pair(6)));
+  }
 }
 
 __device__ __forceinline__ void put(Values& values, int index, float value) {

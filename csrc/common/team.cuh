@@ -121,8 +121,7 @@ class Team {
 
   // Called, not inlined, as every pass ends in it. The caller moves its own team's turns on.
   template <int kCount, class Join>
-  __device__ __noinline__ static Words<kCount> reduce_words(Team team, Words<kCount> words, Join join,
-                                                            bool stays_in_block) {
+  __device__ __noinline__ static Words<kCount> reduce_words(Team team, Words<kCount> words, Join, bool stays_in_block) {
     auto& values = words.values;
     auto& partials = shared().partials[team.turns_ / kPartialsTurn % 2];
 #pragma unroll
@@ -132,11 +131,7 @@ class Team {
     }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = partials[i][0];
-#pragma unroll
-      for (int warp = 1; warp < kTeamWarps; ++warp) values[i] = join(values[i], partials[i][warp]);
-    }
+    for (int i = 0; i < kCount; ++i) values[i] = Join::over_warp(lane() < kTeamWarps ? partials[i][lane()] : 0);
     if (stays_in_block || size() == 1) return words;
     const uint64_t* inbox = team.exchange(threadIdx.x < size() ? values[0] : values[kCount - 1], kCount * size());
 #pragma unroll

@@ -1,4 +1,5 @@
 #include "common/groups.cuh"
+#include "common/prefetch.cuh"
 #include "kv_cache/kv_cache.h"
 
 namespace specops {
@@ -7,12 +8,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kBlocksPerSm = 4;  // left to itself, ptxas spills to fit more
 
-// One block for each row and side; one thread for each eight values.
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) kv_append_kernel(const __grid_constant__ KvAppend args) {
-  const int64_t row = blockIdx.x;
-  const Slot slot = args.slot_of(row);
-  if (slot.page < 0) return;
-  const AppendSide& side = args.sides[blockIdx.y];
+__device__ __forceinline__ void append_side(const KvAppend& args, const AppendSide& side, int64_t row, Slot slot) {
   const int groups = int(ceil_div(side.dim, kGroup)), bytes = float_bytes(side.cache.type);
   for (int item = threadIdx.x; item < args.heads * groups; item += kThreads) {
     const int head = item / groups, first = item % groups * kGroup;
@@ -35,6 +31,25 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) kv_append_kernel(const
       }
     }
   }
+}
+
+// One block for each row; one thread for each eight values. Finding the slot is a chain of reads, so all that can be
+// is requested first.
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) kv_append_kernel(const __grid_constant__ KvAppend args) {
+  const int64_t row = blockIdx.x;
+  if (threadIdx.x < args.batch.requests) {
+    prefetch(args.batch.cu_nodes, threadIdx.x + 1), prefetch(args.table.prefix_lens, threadIdx.x);
+  }
+#pragma unroll 1
+  for (int i = 0; i < args.side_count; ++i) {
+    const AppendSide& side = args.sides[i];
+    const int groups = int(ceil_div(side.dim, kGroup)), item = threadIdx.x;
+    if (item >= args.heads * groups) continue;
+    ptx::prefetch(side.source(row, item / groups) + item % groups * kGroup * float_bytes(side.source.type));
+  }
+  const Slot slot = args.slot_of(row);
+#pragma unroll 1
+  for (int i = 0; slot.page >= 0 && i < args.side_count; ++i) append_side(args, args.sides[i], row, slot);
 }
 
 // The caches travel as kernel parameters, so a captured graph needs no table in memory.
@@ -93,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }  // namespace
 
 void kv_append_cuda(const KvAppend& args, void* stream) {
-  Launch{"kv_append", dim3(unsigned(args.batch.rows), args.side_count), kThreads, stream}(kv_append_kernel, args);
+  Launch{"kv_append", dim3(unsigned(args.batch.rows)), kThreads, stream}(kv_append_kernel, args);
 }
 
 void kv_compact_cuda(const KvCompact& args, const CacheBytes* caches, int64_t count, void* stream) {

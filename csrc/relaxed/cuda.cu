@@ -31,7 +31,7 @@ struct Workspace {
   unsigned* firsts;   // [T]
   unsigned* kept;     // [B, words]: a bit for each token that is not excluded
   int words;          // 0 without lists
-  Trails no_trails;
+  WalkPlan no_walk;
 
   __device__ unsigned* kept_by(int request) const { return words ? kept + int64_t(request) * words : nullptr; }
 };
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
 class GpuLastToken : public GpuRows<Extra::none> {
  public:
   __device__ GpuLastToken(const Verify& args, const Slicing& slicing, const Workspace& workspace)
-      : GpuRows(args, slicing, workspace.no_trails), workspace_(workspace) {}
+      : GpuRows(args, slicing, workspace.no_walk), workspace_(workspace) {}
 
   __device__ __forceinline__ Ranked peak_for_draw(bool, uint64_t) { return peak(); }
 

@@ -35,14 +35,12 @@ SPECOPS_RULE int choose_last_token(const RelaxedTree& tree, Rows& rows, const En
   const bool is_greedy = sampler.is_greedy(tree.slot);
   const bool subtracts = ending.last_child && ending.drawn && tree.has_draft(ending.node);
   const bool is_whole = !subtracts && !(ending.last_child && tree.relaxed.excluded.width);
-  const uint64_t key = is_greedy      ? 0
-                       : ending.drawn ? tree.key(0, Purpose::emit, ending.node)
-                                      : tree.key(ending.depth, Purpose::fixed, 0);
+  const uint64_t key = is_greedy ? 0 : tree.token_key(ending.node, ending.depth, ending.drawn);
   rows.open(tree.place(ending.node, false));
   const Ranked peak = rows.peak_for_draw(!is_greedy && is_whole && !has_filters(sampler, tree.slot), key);
   if (peak == kSawNan || score_of(peak) == -INFINITY) return -1;
   if (is_greedy) return column_of(peak);
-  const Filtered filtered = apply_filters(sampler, rows, tree.slot, peak, is_whole);
+  const Filtered filtered = apply_filters(sampler, rows, {sampler, tree.slot}, peak, is_whole);
   if (!is_whole) {
     const Residual left = open_residual(tree, rows, filtered.law, subtracts ? tree.draft_row(ending.node) : -1);
     if (const Ranked drawn = rows.draw_rest(tree, ending, left, key)) return column_of(drawn);

@@ -20,17 +20,15 @@ class GpuStats : public GpuTarget<Extra::none> {
   __device__ __forceinline__ Spread<double> spread(const Law& law, int node) {
     const float scale = law.scale / kLn2;
     Spread<float> own = Spread<float>::nothing();
-    count_while(node, [&](const Values& logits) {
-      float top = logits[0];
-#pragma unroll
-      for (int i = 1; i < kGroup; ++i) top = fmaxf(top, logits[i]);
+    count_while(node, [&](const auto& logits) {
+      const float top = max_of(logits);
       own.raise_top(top, scale);
-      float total = 0, distances = 0;
+      float total = top == top ? 0 : NAN, distances = 0;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        const float distance = logits[i] >= own.top ? 0 : (own.top - logits[i]) * scale;
-        const float weight = logits[i] < law.floor ? 0 : exp2f(-distance);
-        total += weight, distances += weight * fminf(distance, 200);
+      for (int i = 0; i < kCountOf<decltype(logits)>; ++i) {
+        const float distance = fminf(fmaxf((own.top - logits[i]) * scale, 0), 200);  // 0 for a top of +inf
+        const float weight = logits[i] < law.floor ? 0 : ptx::rough_exp2(-distance);
+        total += weight, distances += weight * distance;
       }
       own.total += total, own.distances += distances;
     });
@@ -43,7 +41,7 @@ class GpuStats : public GpuTarget<Extra::none> {
   }
 
   __device__ __forceinline__ int outranking(int node, Ranked) {
-    if (given_ == kSiblings) count_while(node, [](const Values&) {});
+    if (given_ == kSiblings) count_while(node, [](const auto&) {});
     const int sibling = given_++;
     return int(uint32_t((sibling < 2 ? counts_[0] : counts_[1]) >> sibling % 2 * 32));
   }
@@ -61,7 +59,7 @@ class GpuStats : public GpuTarget<Extra::none> {
     for (int j = 0; j < kSiblings; ++j) {
       if (node >= 0 && args_.tokens) tokens[j] = own_token(args_, *this, node), node = families_.next(node), ++siblings;
     }
-    scan([&](int first, const Values& logits) {
+    scan([&](int first, const auto& logits) {
       use(logits);
 #pragma unroll
       for (int j = 0; j < kSiblings; ++j) {
@@ -71,20 +69,6 @@ class GpuStats : public GpuTarget<Extra::none> {
     counts_[0] = uint64_t(counts[1]) << 32 | counts[0], counts_[1] = uint64_t(counts[3]) << 32 | counts[2];
     if (siblings > 0) reduce(counts_, Sum());
     given_ = 0;
-  }
-
-  // Before the token's own group a tie counts too, so the bar is one float lower.
-  __device__ __forceinline__ static unsigned count_in(const Values& logits, int first, Ranked own) {
-    const int before = int(unsigned(column_of(own)) - first);
-    const float bar = from_order_key(uint32_t(own >> 32) - (before >= kGroup));
-    unsigned count = 0;
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) count += logits[i] > bar;
-    if (before > 0 && before < kGroup) {
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) count += i < before && logits[i] == bar;
-    }
-    return count;
   }
 
   const TokenStats& args_;

@@ -101,7 +101,7 @@ SPECOPS_RULE void score_family(const TokenStats& args, const Families& families,
   if (samples && has_filters(sampler, slot)) {
     const Ranked peak = rows.peak();
     usable = peak != kSawNan && score_of(peak) > -INFINITY;
-    if (usable) law = apply_filters(sampler, rows, slot, peak, false).law;
+    if (usable) law = apply_filters(sampler, rows, {sampler, slot}, peak, false).law;
   }
   const Spread<double> spread = usable ? rows.spread(law, node) : Spread<double>::nothing();
   if (!(spread.total > 0)) {

@@ -41,7 +41,7 @@ SPECOPS_RULE void draw_row(const DrawChildren& args, Rows& rows, int64_t row) {
     return is_drawn ? stream_key(seed, root, purpose, uint32_t(args.nodes(row)))
                     : stream_key(seed, root + uint64_t(args.depths(row)), Purpose::fixed, 0);
   };
-  const Law law = noisy ? apply_filters(sampler, rows, place.slot, peak, false).law : unfiltered(peak, 1);
+  const Law law = noisy ? apply_filters(sampler, rows, {sampler, place.slot}, peak, false).law : unfiltered(peak, 1);
   const double total = peak ? rows.mass(law, INFINITY).total : 1;
   const int listed = peak ? rows.rank(law, noisy, noisy ? key(Purpose::draft) : 0, args.k) : 0;
   if (!rows.writes()) return;

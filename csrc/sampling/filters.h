@@ -19,15 +19,22 @@
 namespace specops {
 
 // Opens a row and gives its peak, or 0 if it is unusable. A minimum length yields where only stop tokens are left.
-template <class Rows>
-SPECOPS_RULE Ranked open_usable(Rows& rows, Place& place) {
+// `meanwhile` runs while a GPU waits for the row.
+template <class Rows, class Work>
+SPECOPS_RULE Ranked open_usable(Rows& rows, Place& place, Work meanwhile) {
   for (;; place.bans_stops = false) {
     rows.open(place);
+    meanwhile();
     const Ranked peak = rows.peak();
     if (peak == kSawNan) return 0;
     if (score_of(peak) > -INFINITY) return peak;
     if (!place.bans_stops) return 0;
   }
+}
+
+template <class Rows>
+SPECOPS_RULE Ranked open_usable(Rows& rows, Place& place) {
+  return open_usable(rows, place, [] {});
 }
 
 // A retry is expected ln(1 / top_p) times; below this, finding the floor is cheaper.
@@ -39,21 +46,42 @@ struct Filtered {
   float whole_floor;  // among the logits from this one up
 };
 
+// One request's temperature and filters, in the form that each of its rows needs.
+struct Controls {
+  Controls() = default;
+
+  SPECOPS_RULE Controls(const Sampler& sampler, int64_t slot) {
+    const int64_t k = sampler.top_k ? sampler.top_k(slot) : 0;
+    const float min_p = sampler.min_p.get(slot, 0);
+    top_p = sampler.top_p.get(slot, 1);
+    scale = inverse_of(sampler.temperature.get(slot, 1));
+    least_offset = min_p > 0 ? logf(fminf(min_p, 1)) / scale : NAN;
+    top_k = k > 0 && k < sampler.columns ? int(k) : 0;
+  }
+
+  SPECOPS_RULE explicit operator bool() const { return scale > 0; }
+
+  float scale = 0;         // 1 / temperature
+  float least_offset = 0;  // from the top to min-p's floor; NaN without one
+  float top_p = 0;
+  int top_k = 0;  // 0 without one
+};
+
 // With `one_draw`, top-p may be left to `sample`, which does without its floor.
 template <class Rows>
-SPECOPS_RULE Filtered apply_filters(const Sampler& sampler, Rows& rows, int64_t slot, Ranked peak, bool one_draw) {
-  Law law = unfiltered(peak, sampler.temperature.get(slot, 1));
-  const int64_t top_k = sampler.top_k ? sampler.top_k(slot) : 0;
-  const float min_p = sampler.min_p.get(slot, 0);
-  const float least = min_p > 0 ? law.top + logf(fminf(min_p, 1)) / law.scale : -FLT_MAX;
-  float top_p = sampler.top_p.get(slot, 1);
+SPECOPS_RULE Filtered apply_filters(const Sampler& sampler, Rows& rows, const Controls& controls, Ranked peak,
+                                    bool one_draw) {
+  Law law = unfiltered(peak, 1);
+  law.scale = controls.scale;
+  const float least = fmaxf(law.top + controls.least_offset, -FLT_MAX);
+  float top_p = controls.top_p;
 
   // The orders differ only in the tokens among which top-p is measured.
   if (sampler.order == FilterOrder::vllm || !(top_p < 1)) law.floor = fmaxf(law.floor, least);
-  if (top_k > 0 && top_k < sampler.columns) {
+  if (controls.top_k) {
     const bool rescales = sampler.order == FilterOrder::sglang && top_p > 0 && top_p < 1;
     const double whole = rescales ? rows.mass(law, INFINITY).total : 0;
-    law.floor = rows.kth_largest(law, int(top_k));
+    law.floor = rows.kth_largest(law, controls.top_k);
     rows.narrow(law);
     if (rescales) top_p = float(top_p * whole / rows.mass(law, INFINITY).total);
   }

@@ -20,7 +20,9 @@ SPECOPS_INLINE float inverse_of(float temperature) { return fminf(fmaxf(1 / temp
 // A GPU takes 2 to the power of a rounded product, as the CPU's vectors do: a third of expf's instructions.
 SPECOPS_INLINE float weight_of_log(float log_weight) {
 #ifdef __CUDA_ARCH__
-  return __expf(log_weight);
+  float weight;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"(log_weight * 1.44269504f));
+  return weight;
 #else
   return expf(log_weight);
 #endif
@@ -34,7 +36,14 @@ struct Law {
   float floor;  // the least logit that survives; above -inf
 
   // Written so that logits of +inf get 0, not NaN.
-  SPECOPS_INLINE float log_weight(float logit) const { return logit < top ? (logit - top) * scale : 0.0f; }
+  SPECOPS_INLINE float log_weight(float logit) const {
+#ifdef __CUDA_ARCH__
+    return fminf((logit - top) * scale, 0.0f);
+#else
+    return logit < top ? (logit - top) * scale : 0.0f;
+#endif
+  }
+
   SPECOPS_INLINE float weight(float logit) const { return logit >= floor ? weight_of_log(log_weight(logit)) : 0.0f; }
 
   SPECOPS_INLINE float perturbed(float logit, int token, uint64_t key) const {

@@ -21,7 +21,7 @@ SPECOPS_RULE void score_token(const TokenLogprobs& args, Rows& rows, int64_t ind
   float logprob = live ? NAN : 0, normaliser = 0;
   int rank = 0, listed = 0;
   if (peak) {
-    if (sampler.temperature.get(slot, 0) > 0) law = apply_filters(sampler, rows, slot, peak, false).law;
+    if (sampler.temperature.get(slot, 0) > 0) law = apply_filters(sampler, rows, {sampler, slot}, peak, false).law;
     normaliser = logf(float(rows.mass(law, INFINITY).total));
     if (args.n) listed = rows.rank(law, false, 0, args.n);
     const float logit = rows.logit(int(token));

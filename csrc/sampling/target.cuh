@@ -11,6 +11,16 @@ namespace specops {
 
 constexpr int kMaxListed = 2048;
 
+// Bounds of gumbel(bits), from the rough logarithm.
+__device__ __forceinline__ float most_gumbel(uint32_t bits) {
+  return ptx::rough_log2(float(bits)) * -0.69314718f + (32 * 0.69314718f + 1e-3f);
+}
+
+__device__ __forceinline__ float least_gumbel(uint32_t bits) {
+  const float head = fmaxf(1 - float(bits) * 0x1p-32f, 0x1p-24f);
+  return ptx::rough_log2(ptx::rough_log2(head) * -0.69314718f + 2e-6f) * -0.69314718f - 1e-3f;
+}
+
 // `Later` is what an op keeps once it has dropped the list.
 template <class Later = char>
 struct TargetShared {
@@ -47,33 +57,36 @@ class GpuTarget {
 
   __device__ __forceinline__ Ranked peak() {
     float top = -INFINITY;
-    int best = -1;
-    bool nan = false;
-    scan([&](int first, const Values& logits) {
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        nan |= logits[i] != logits[i];
-        if (logits[i] > top) top = logits[i], best = first + i;
-      }
+    int column = 0;
+    Values best = {};
+    slice_.scan([&](int first, const Values& logits) {
+      const float group_top = max_of(logits);
+      if (group_top > top) column = first, memcpy(best, logits, sizeof best);
+      top = ptx::max_or_nan(top, group_top);
     });
-    own_top_ = top;
-    return reduce(nan ? kSawNan : best < 0 ? 0 : ranked(top, best), Max());
+    int place = 0;
+#pragma unroll
+    for (int i = kGroup - 1; i >= 0; --i) place = best[i] == top ? i : place;
+    own_top_ = top, own_best_ = column + place;
+    return reduce(top != top ? kSawNan : top > -INFINITY ? ranked(top, own_best_) : 0, Max());
   }
 
   // The k-th largest of the tops of 256 parts of the row is a little under the row's own, and costs no pass. So one
   // pass lists a few more than k logits, and the selection runs on those. A larger k has to select on the row first.
   // Either way the row ends as a list exactly if its survivors fit one, whatever the team's size.
   __device__ __forceinline__ float kth_largest(const Law& law, int k) {
-    constexpr int kMostByTops = kTeamThreads * 7 / 8;
-    bool on_tops = k <= kMostByTops;
-    if (on_tops) shared_.list[threadIdx.x] = team_.max_by_part(ranked(own_top_, 0)), listed_ = kTeamThreads;
+    constexpr int kMostByTops = 224;
+    if (k <= kMostByTops) {
+      const uint32_t top = uint32_t(team_.max_by_part(order_key(own_top_)));
+      gather(kth_in_block(law, top, k, k + (kTeamThreads - k) / 16));
+    }
 #pragma unroll 1
-    for (;; on_tops = false) {
-      const int enough = on_tops ? k + (kTeamThreads - k) / 4 : is_list() ? 0 : kMaxListed;
-      const Edge edge = select<false>(law, [&](uint64_t) { return uint64_t(k); }, enough);
-      if (!on_tops && (is_list() || edge.reached > kMaxListed)) return edge.logit;
+    while (!is_list() || listed_ > kTeamThreads) {
+      const Edge edge = select<false>(law, [&](uint64_t) { return uint64_t(k); }, is_list() ? 0 : kMaxListed);
+      if (is_list() || edge.reached > kMaxListed) return edge.logit;
       gather(edge.logit);
     }
+    return kth_in_block(law, int(threadIdx.x) < listed_ ? uint32_t(shared_.list[threadIdx.x] >> 32) : 0, k, 0);
   }
 
   __device__ __forceinline__ float nucleus_floor(const Law& law, float top_p) {
@@ -87,13 +100,13 @@ class GpuTarget {
 
   __device__ __forceinline__ Mass mass(const Law& law, float pivot) {
     uint64_t total = 0, above = 0;
-    scan([&](int, const Values& logits) {
+    scan([&](int, const auto& logits) {
       float group_total = 0, group_above = 0;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
+      for (int i = 0; i < kCountOf<decltype(logits)>; ++i) {
         const float weight = law.weight(logits[i]);
         group_total += weight;
-        group_above += logits[i] > pivot ? weight : 0;
+        if (logits[i] > pivot) group_above += weight;
       }
       total += to_fixed(group_total), above += to_fixed(group_above);
     });
@@ -103,8 +116,9 @@ class GpuTarget {
   }
 
   __device__ __forceinline__ Ranked draw(const Law& law, uint64_t key) {
-    Ranked best = ranked(law.perturbed(law.top, token(law.best), key), law.best);
-    scan_scores(law, true, key, best, [&](Ranked next) { best = greater(best, next); });
+    Ranked best = 0;
+    const float least = least_gumbel(token_bits(key, uint32_t(token(law.best))));
+    scan_scores(law, true, key, least, [&](Ranked next) { return best = greater(best, next); });
     return reduce(best, Max());
   }
 
@@ -112,17 +126,19 @@ class GpuTarget {
   __device__ __forceinline__ int rank(const Law& law, bool noisy, uint64_t key, int count) {
     Ranked first = 0, second = 0, taken = kSawNan;
     bool has_more = true;
+    const float least = reached_in_warp(least_score(law, noisy, key), count);
     int listed = 0;
     for (; listed < count; ++listed) {
       if (!first && has_more) {
-        scan_scores(law, noisy, key, second, [&](Ranked next) {
+        scan_scores(law, noisy, key, least, [&](Ranked next) {
           if (next < taken) second = greater(second, lesser(first, next)), first = greater(first, next);
+          return second;
         });
         has_more = second;
       }
       taken = reduce(first, Max());
       if (!taken) break;
-      if (threadIdx.x == 0) shared_.best[listed] = taken;
+      if (threadIdx.x == 0) shared_.best[listed] = taken, ptx::prefetch(slice_.address(column_of(taken)));
       if (first == taken) first = second, second = 0;
     }
     __syncthreads();
@@ -131,10 +147,7 @@ class GpuTarget {
 
   __device__ __forceinline__ int count_above(Ranked own) {
     unsigned count = 0;
-    scan([&](int first, const Values& logits) {
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) count += ranked(logits[i], first + i) > own;
-    });
+    scan([&](int first, const auto& logits) { count += count_in(logits, first, own); });
     return int(reduce(count, Sum()));
   }
 
@@ -148,24 +161,46 @@ class GpuTarget {
     return team_.reduce(value, join, is_list());
   }
 
-  // Calls `use(first column, logits)` for each of this thread's groups. A list's entry is a group with one logit.
+  // Calls `use(first column, logits)` for each of this thread's groups. A list's entry is a group of one.
   template <class Use>
   __device__ __forceinline__ void scan(Use use) const {
-    const int step = is_list() ? kTeamThreads : slice_.step(), end = is_list() ? listed_ : sampler_.columns;
+    if (!is_list()) return slice_.scan(use);
 #pragma unroll 1
-    for (int at = is_list() ? int(threadIdx.x) : slice_.start(), round = 0; at < end; at += step, ++round) {
-      Values logits;
-      int first = at;
-      if (is_list()) {
-#pragma unroll
-        for (int i = 1; i < kGroup; ++i) logits[i] = -INFINITY;
-        logits[0] = score_of(shared_.list[at]), first = column_of(shared_.list[at]);
-      } else {
-        slice_.read(round, first, logits);
-      }
-      use(first, logits);
+    for (int at = threadIdx.x; at < listed_; at += kTeamThreads) {
+      const float logit[] = {from_order_key(uint32_t(shared_.list[at] >> 32))};
+      use(column_of(shared_.list[at]), logit);
     }
   }
+
+  // How many of a group outrank `own`. Before its own group a tie counts too, so the bar is one float lower.
+  template <int kCount>
+  __device__ __forceinline__ static unsigned count_in(const float (&logits)[kCount], int first, Ranked own) {
+    const int before = int(unsigned(column_of(own)) - first);
+    const float bar = from_order_key(uint32_t(own >> 32) - (before >= kCount));
+    unsigned count = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) count += logits[i] > bar;
+    if (before > 0 && before < kCount) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) count += i < before && logits[i] == bar;
+    }
+    return count;
+  }
+
+  // The best score that `count` of a warp's threads reach.
+  __device__ __forceinline__ static float reached_in_warp(float score, int count) {
+    if (count > kWarp) return -INFINITY;
+    unsigned own = order_key(score), top = 0;
+#pragma unroll 1
+    for (int reached = 0; reached < count; own = own == top ? 0 : own) {
+      top = __reduce_max_sync(kAllLanes, own);
+      reached += __popc(__ballot_sync(kAllLanes, own == top));
+    }
+    return from_order_key(top);
+  }
+
+  // The column of this thread's top in the last row that `peak` saw, or 0.
+  __device__ int own_best() const { return own_best_; }
 
   // Passes read the whole row again.
   __device__ void drop_list() { listed_ = -1; }
@@ -182,24 +217,39 @@ class GpuTarget {
 
   __device__ bool is_list() const { return listed_ >= 0; }
 
-  // Gives `use` every score that may pass `to_beat`: the log-weight plus noise, or else the logit.
+  // At most the score of this thread's top.
+  __device__ __forceinline__ float least_score(const Law& law, bool noisy, uint64_t key) const {
+    if (own_top_ < law.floor) return -INFINITY;
+    return noisy ? law.log_weight(own_top_) + least_gumbel(token_bits(key, uint32_t(token(own_best_)))) : own_top_;
+  }
+
+  // Gives `use` every score that may reach `least`, or what `use` last returned: the log-weight plus noise, or else the
+  // logit. A thread puts its latest off, so that a warp usually takes the slow logarithms once, at the end.
   template <class Use>
-  __device__ __forceinline__ void scan_scores(const Law& law, bool noisy, uint64_t key, const Ranked& to_beat,
-                                              Use use) const {
-    scan([&](int first, const Values& logits) {
-      const float least = score_of(to_beat);
-      unsigned hopeful = 0;
+  __device__ __forceinline__ void scan_scores(const Law& law, bool noisy, uint64_t key, float least, Use use) const {
+    float logit = 0;
+    int column = -1;
+    const auto settle = [&] {
+      if (column < 0) return;
+      least = fmaxf(least, score_of(use(ranked(noisy ? law.perturbed(logit, token(column), key) : logit, column))));
+    };
+    scan([&](int first, const auto& logits) {
+      constexpr int kCount = kCountOf<decltype(logits)>;
+      float bounds[kCount];
+      memcpy(bounds, logits, sizeof bounds);
+      if (noisy) {
+        uint32_t bits[kCount];
+        slice_.hash(key, first, bits);
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        const float pattern =
-            float(bit_cast<int32_t>(float(int32_t(token_bits(key, uint32_t(token(first + i))) >> 1))));
-        const float bound = noisy ? law.log_weight(logits[i]) + gumbel_bound(pattern) : logits[i];
-        hopeful |= unsigned(logits[i] >= law.floor && bound >= least) << i;
+        for (int i = 0; i < kCount; ++i) bounds[i] = __fmul_rn(logits[i] - law.top, law.scale) + most_gumbel(bits[i]);
       }
-      for_each_bit(hopeful, [&](int i) {
-        use(ranked(noisy ? law.perturbed(pick(logits, i), token(first + i), key) : pick(logits, i), first + i));
-      });
+      if (max_of(bounds) < least) return;
+      unsigned hopeful = 0;  // the bound of an infinite logit can be NaN
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) hopeful |= unsigned(logits[i] >= law.floor && !(bounds[i] < least)) << i;
+      for_each_bit(hopeful, [&](int i) { settle(), logit = pick(logits, i), column = first + i; });
     });
+    settle();
   }
 
   // Makes the row a list of its logits from `least` up, if they fit.
@@ -208,11 +258,12 @@ class GpuTarget {
     if (threadIdx.x == 0) shared_.gathered = 0;
     __syncthreads();
     if (own_top_ >= least) {
-      scan([&](int first, const Values& logits) {
+      slice_.scan([&](int first, const Values& logits) {
+        if (max_of(logits) < least) return;
         unsigned kept = 0;
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) kept |= unsigned(logits[i] >= least) << i;
-        unsigned at = kept ? atomicAdd(&shared_.gathered, unsigned(__popc(kept))) : 0;
+        unsigned at = atomicAdd(&shared_.gathered, unsigned(__popc(kept)));
         for_each_bit(kept, [&](int i) {
           if (at < kMaxListed) shared_.list[at++] = ranked(pick(logits, i), first + i);
         });
@@ -223,6 +274,29 @@ class GpuTarget {
     if (total <= kMaxListed) listed_ = total;
   }
 
+  // The low bits of an order key that are 0 in all of the row's.
+  __device__ __forceinline__ int unused_bits() const {
+    const Dtype type = slice_.precision();
+    return type == Dtype::bfloat16 ? 16 : type == Dtype::float16 ? 13 : 0;
+  }
+
+  // The k-th largest of one order key from each thread, or the floor. It may stop early, at a lower bound that no more
+  // than `enough` reach. A probe costs one barrier, and they go down from the top in growing steps, then bisect.
+  __device__ __forceinline__ float kth_in_block(const Law& law, uint32_t key, int k, int enough) const {
+    const int dropped = unused_bits();
+    uint32_t low = (order_key(law.floor) - 1) >> dropped, high = order_key(law.top) >> dropped;
+    float edge = law.floor;
+#pragma unroll 1
+    for (uint32_t step = 1u << 21 >> dropped; low < high; step = greater(step, 2 * step)) {
+      const uint32_t probe = high - lesser(step, (high - low) / 2);
+      const int reached = __syncthreads_count(key >> dropped >= probe);
+      reached < k ? high = probe - 1 : low = probe;
+      if (reached >= k) edge = from_order_key(probe << dropped);
+      if (reached >= k && reached <= enough) break;
+    }
+    return edge;
+  }
+
   // The logit at which, going down from the top, the count or the mass reaches `wanted(its total)`. It may stop early,
   // at a lower bound that no more than `enough` reach.
   //
@@ -230,8 +304,7 @@ class GpuTarget {
   // top and its last takes all the rest, so a bfloat16 edge over a quarter of the top needs no second round.
   template <bool kByMass, class Wanted>
   __device__ __forceinline__ Edge select(const Law& law, Wanted wanted, uint64_t enough) {
-    const Dtype type = slice_.precision();
-    const int dropped = type == Dtype::bfloat16 ? 16 : type == Dtype::float16 ? 13 : 0;
+    const int dropped = unused_bits();
     // The edge's key is from `high - span` to `high`.
     uint32_t high = order_key(law.top) >> dropped, span = high - ((order_key(law.floor) - 1) >> dropped) - 1;
     uint64_t target = 0, above = 0;
@@ -256,11 +329,12 @@ class GpuTarget {
   template <bool kByMass, class Depth>
   __device__ __forceinline__ uint64_t sum_bins(const Law& law, uint32_t span, int shift, Depth depth_of) {
     uint64_t last = 0;  // most of a row can fall in the last bin, where atomics would queue
-    scan([&](int, const Values& logits) {
-      unsigned bins[kGroup];
-      uint64_t amounts[kGroup];
+    scan([&](int, const auto& logits) {
+      constexpr int kCount = kCountOf<decltype(logits)>;
+      unsigned bins[kCount];
+      uint64_t amounts[kCount];
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
+      for (int i = 0; i < kCount; ++i) {
         const uint32_t depth = depth_of(logits[i]);
         bins[i] = depth >> shift;
         amounts[i] = depth > span ? 0 : kByMass ? to_fixed(law.weight(logits[i])) : 1;
@@ -277,6 +351,7 @@ class GpuTarget {
   Team team_;
   int listed_ = -1;
   float own_top_ = 0;  // of this thread's part of the row, from `peak`
+  int own_best_ = 0;
 };
 
 }  // namespace specops

@@ -19,6 +19,9 @@ class CpuRows : public CpuTarget {
     return lesser(from, end);
   }
 
+  template <class Tree>
+  static void look_ahead(const Tree&, int) {}
+
   int rejected(int index) const { return rejected_[index]; }
   void reject(int index, int token) {
     rejected_.resize(index);

@@ -13,11 +13,11 @@ using Rows = GpuRows<Extra::edits>;
 struct Workspace {
   Decision* decisions;  // [T], if every node is decided at once
   Trial* trials;        // [T], beside them, for a traversal
-  Trails trails;
+  WalkPlan plan;
 };
 
 // The walk reads these one after another, between its passes.
-__device__ __forceinline__ void prefetch_controls(const Verify& args, int64_t request) {
+__device__ __forceinline__ void prefetch_request(const Verify& args, int64_t request, bool with_root) {
   const Sampler& sampler = args.sampler;
   const int slot = sampler.slot(request);
   if (slot < 0 || slot >= sampler.slot_count) return;
@@ -25,7 +25,9 @@ __device__ __forceinline__ void prefetch_controls(const Verify& args, int64_t re
   prefetch(sampler.top_k, slot), prefetch(sampler.seeds, slot), prefetch(sampler.stop_tokens, slot);
   prefetch(args.positions, request), prefetch(args.max_tokens, request);
   const Span span = args.batch.span(request);
-  if (threadIdx.x < span.count) prefetch(args.tokens, span.begin + threadIdx.x);
+  if (with_root && span.count) prefetch_row(sampler.logits(span.begin), sampler.logits.type, sampler.columns);
+  const int64_t row = span.begin + threadIdx.x;
+  if (threadIdx.x < span.count) prefetch(args.tokens, row), prefetch(args.parents, row);
 }
 
 // One kernel serves both launches, so that the passes are compiled once.
@@ -33,10 +35,10 @@ template <bool kTraversal>
 __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
     verify_kernel(const __grid_constant__ Slicing slicing, const __grid_constant__ Verify args,
                   const __grid_constant__ Workspace workspace, bool decides_rows) {
-  Rows rows(args, slicing, workspace.trails);
   const int64_t request = decides_rows ? args.batch.owner(Team::index()) : Team::index();
   if (request == args.batch.requests) return;
-  prefetch_controls(args, request);
+  prefetch_request(args, request, workspace.plan.children_ahead);
+  Rows rows(args, slicing, workspace.plan);
   Walk<Rows, kTraversal> walk(args, rows, request);
   decides_rows ? walk.jump_to(Team::index()) : walk.start();
   while (walk.goes_on()) {
@@ -53,6 +55,13 @@ __global__ void __launch_bounds__(kTeamThreads, kTeamBlocksPerSm)
     if (is_decided && has_trial) walk.trial() = workspace.trials[row];
     walk.advance(decision, !is_decided);
   }
+}
+
+// A wrong guess costs bandwidth, which only a small batch has to spare.
+int children_ahead(const Verify& args) {
+  constexpr int64_t kSpareBytes = 10 << 20, kMostChildren = 4;
+  const int64_t row_bytes = args.sampler.columns * float_bytes(args.sampler.logits.type);
+  return int(lesser(kMostChildren, kSpareBytes / (args.batch.requests * row_bytes)));
 }
 
 }  // namespace
@@ -75,7 +84,8 @@ void verify_cuda(const Verify& args, const Device& device, void* stream) {
 
   Decision* decisions = memory.data<Decision>();
   Trial* first_trial = reinterpret_cast<Trial*>(decisions + decided);
-  const Workspace workspace{all_rows ? decisions : nullptr, first_trial, {first_trial + trials, trail_length}};
+  const WalkPlan plan{first_trial + trials, trail_length, all_rows ? 0 : children_ahead(args)};
+  const Workspace workspace{all_rows ? decisions : nullptr, first_trial, plan};
   if (all_rows) teams(rows).launch("verify's rows", stream, args, workspace, true);
   walkers.launch("verify", stream, args, workspace, false);
 }

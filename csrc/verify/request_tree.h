@@ -47,6 +47,11 @@ struct RequestNodes {
     return stream_key(args.sampler.seeds(slot), uint64_t(args.positions(request)) + depth, purpose, node);
   }
 
+  // The noise of the token after a node.
+  SPECOPS_RULE uint64_t token_key(int node, int depth, bool drawn) const {
+    return key(drawn ? 0 : depth, drawn ? Purpose::emit : Purpose::fixed, drawn ? node : 0);
+  }
+
   SPECOPS_RULE double coin(int node) const { return uniform(key(0, Purpose::accept, node)); }
 
   const Verify& args;
@@ -66,13 +71,13 @@ class RequestTree : public RequestNodes {
   // Skips placeholders, and gives `count` after the last child.
   SPECOPS_RULE int next_child(int node, int after) const {
     return Rows::first_where(after + 1, count,
-                             [&](int i) { return parent(i) == node && args.sampler.is_token(token(i)); });
+                             [&](int i) { return args.sampler.is_token(token(i)) & (parent(i) == node); });
   }
 
   // -1 if there is none.
   SPECOPS_RULE int child_holding(int node, int wanted) const {
     const int child =
-        Rows::first_where(node + 1, count, [&](int i) { return parent(i) == node && token(i) == wanted; });
+        Rows::first_where(node + 1, count, [&](int i) { return (parent(i) == node) & (token(i) == wanted); });
     return child < count ? child : -1;
   }
 

@@ -2,6 +2,7 @@
 //
 //   for (walk.start(); walk.goes_on();) walk.advance(walk.decide());
 //
+// The back end's look_ahead(tree, node) may start fetching the rows that could be read next.
 // A traversal also needs the back end's remember(depth, trial), recall(depth) and reopen(depth, place, law), to come
 // back up.
 #pragma once
@@ -35,16 +36,23 @@ class Walk {
   SPECOPS_RULE Decision decide() {
     const Sampler& sampler = args_.sampler;
     trial_ = {};  // or a GPU would hold the last node's in registers all through the passes
+    if (kTraversal) controls_ = {};
     Place place = tree_.place(node_, sampler.bans_stops(tree_.request, depth_));
-    const Ranked peak = open_usable(rows_, place);
+    uint64_t key = 0;
+    bool tests = false;
+    const Ranked peak = open_usable(rows_, place, [&] {
+      rows_.look_ahead(tree_, node_);
+      if (!controls_ && !sampler.is_greedy(tree_.slot)) controls_ = {sampler, tree_.slot};
+      tests = tree_.drawn && has_children(node_, depth_) && (kTraversal || tree_.has_draft(node_));
+      if (controls_ && !tests) key = tree_.token_key(node_, depth_, tree_.drawn);
+    });
     if (!peak) return {Decision::kUnusable, -1};
     int token = column_of(peak);
-    if (!sampler.is_greedy(tree_.slot)) {
-      const bool tests = tree_.drawn && has_children(node_, depth_) && (kTraversal || tree_.has_draft(node_));
-      const Filtered filtered = apply_filters(sampler, rows_, tree_.slot, peak, !tests);
+    if (controls_) {
+      const Filtered filtered = apply_filters(sampler, rows_, controls_, peak, !tests);
+      if (tests) controls_ = {};  // the tests need their registers
       if (tests) return test_children(filtered.law, place.bans_stops);
-      token = sample(rows_, filtered,
-                     tree_.drawn ? tree_.key(0, Purpose::emit, node_) : tree_.key(depth_, Purpose::fixed, 0));
+      token = sample(rows_, filtered, key);
     }
     return {token, tree_.child_holding(node_, token)};
   }
@@ -133,6 +141,7 @@ class Walk {
   const Verify& args_;
   Rows& rows_;
   const RequestTree<Rows> tree_;
+  Controls controls_;  // none until they are read, or for a greedy request
   Trial trial_{};
   float share_ = 1;  // a traversal's, on reaching the node
   int node_ = 0, depth_ = 0;

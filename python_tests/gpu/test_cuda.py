@@ -48,7 +48,8 @@ def test_cuda_kernels_fit():
         usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
         assert len({name_of(symbol) for symbol, *_ in usage}) == kernels, report
         for symbol, registers, stack, shared in usage:
-            assert stack == "0", (arch, symbol)
+            # verify may keep a few words of its walk there, which no pass over a row touches.
+            assert int(stack) <= (32 if name_of(symbol) == "verify" else 0), (arch, symbol)
             # 1 KB is the driver's. Ours is all dynamic, and the shim refuses a launch that asks for too much.
             assert int(shared) <= 1024, (arch, symbol)
             assert name_of(symbol) not in IN_TEAMS or int(registers) <= 128, (arch, symbol)  # two blocks at once

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <cmath>
+
 namespace shim {
 void copy_async(void* to, const void* from, size_t bytes);
 void wait_for_copies(unsigned pending);
@@ -11,6 +13,13 @@ void wait_for_copies(unsigned pending);
 namespace specops::ptx {
 
 inline void prefetch(const void*) {}
+inline void prefetch_to_l2(const void*) {}
+
+inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+
+inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0 : x; }
+inline float rough_exp2(float x) { return flushed(exp2f(x)); }
+inline float rough_log2(float x) { return log2f(flushed(x)); }
 
 // It copies twice, so that the sanitizers see both addresses. The shim then spoils the copy until it is waited for.
 template <class T>
