@@ -22,7 +22,7 @@ from specops.drafters.shapes import BestFirstShape, DynamicShape, Grown, Planned
 from specops.drafters.steering import Steering
 from specops.drafters.translation import Translator, as_sequences
 from specops.ops.candidates import tree_merge, tree_select
-from specops.ops.warm_up import MAX_BATCH_SIZE, warm_up
+from specops.ops.warm_up import shrinking_sizes, warm_up
 from specops.runtime import graphs
 from specops.runtime.admission import admit
 from specops.runtime.draft import DeviceDrafts, Draft, owners_of
@@ -165,8 +165,7 @@ class ModelDrafter(Drafter):
         """Reads the prompts, and rehearses a draft to compile what it will need as the batch shrinks."""
         if not isinstance(self._reader, TargetReader):
             self._reader.rehearse({request.index: self._text_of(request) for request in requests}, 1, 1)
-        count, head = len(self._running), self._head
-        sizes = {min(1 << bit, count, MAX_BATCH_SIZE) for bit in range(count.bit_length() + 1)}
+        sizes, head = shrinking_sizes(len(self._running)), self._head
         for request in {not request.sampling.temperature: request for request in requests}.values():
             kind = not request.sampling.temperature, self._is_steered, head.options["rows"] is None, bool(head.allowed)
             if new := {size for size in sizes if (size, kind, head.weight.dtype) not in self._warmed}:

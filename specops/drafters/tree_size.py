@@ -69,7 +69,8 @@ class TreeSizer:
         odds = [math.exp((own - most) * scale - STREAK * best) for own, best in zip(left, best_chances, strict=True)]
         # The share of a step's cost that is not its rows'.
         fixed = max((self.cost(1) / self.cost(count) * count - 1) / (count - 1), 0)
-        return [1 + fixed * (1 - UPSET) * (each * count / sum(odds) - 1) for each in odds]
+        total = sum(odds)
+        return [1 + fixed * (1 - UPSET) * (each * count / total - 1) for each in odds]
 
     def choose(self, roots: int, chances: Sequence[float], spent: float = 0.0) -> int:
         """How many of the nodes, whose chances of acceptance are given in falling order, to add to the roots.

@@ -48,6 +48,11 @@ def warm_up(step: Callable[[], object], batch_sizes: Iterable[int], *, requests:
     return len(ready)
 
 
+def shrinking_sizes(requests: int) -> set[int]:
+    """Batch sizes whose kernels serve that many requests, and any fewer."""
+    return {min(1 << bit, requests, MAX_BATCH_SIZE) for bit in range(requests.bit_length() + 1)}
+
+
 def _check_size(name: str, size: int) -> int:
     if not isinstance(size, int) or not 1 <= size <= MAX_BATCH_SIZE:
         raise ValueError(f"specops.warm_up: {name} must be from 1 to {MAX_BATCH_SIZE}, got {size!r}")

@@ -15,7 +15,7 @@ from specops.drafters.published.checkpoint import Checkpoint
 from specops.drafters.published.passes import Passes
 from specops.drafters.shapes import Grown
 from specops.ops.candidates import tree_select
-from specops.ops.warm_up import MAX_BATCH_SIZE, warm_up
+from specops.ops.warm_up import shrinking_sizes, warm_up
 from specops.runtime.cache import Cache
 from specops.runtime.draft import DeviceDrafts, Draft, owners_of
 from specops.runtime.plan import Plan
@@ -71,7 +71,7 @@ class PublishedDrafter(Drafter):
     def _warm_up(self, requests: Sequence[Request]) -> None:
         """Compiles what the batch's drafts will need, as it and their trees shrink."""
         count = len(self._running)
-        sizes = {min(1 << bit, count, MAX_BATCH_SIZE) for bit in range(count.bit_length() + 1)}
+        sizes = shrinking_sizes(count)
         for is_greedy, request in {not each.sampling.temperature: each for each in requests if each.room}.items():
             if new := {size for size in sizes if (is_greedy, size) not in self._warmed}:
                 with self.passes.rehearsing(count):
