@@ -9,7 +9,7 @@ NATIVE := $(shell find bench csrc examples python_tests -name '*.h' -o -name '*.
 # Or each of the tests' processes compiles its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo quick test peers install-check lint format bench gpu
+.PHONY: build demo quick test peers wheel wheel-check install-check lint format bench gpu
 
 build: .venv/packages
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -48,14 +48,31 @@ build/triton-oldest/installed: pyproject.toml | .venv/packages
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) "triton==$(OLDEST_TRITON)"
 	touch $@
 
+# An engine changes the process that imports it, so each plugin's tests have their own.
+peers: PEER_TESTS = SPECOPS_PEERS="$(SPECOPS_PEERS)" $(BIN)/python -m pytest -q
 peers: build $(SPECOPS_PEERS)/installed
-	SPECOPS_PEERS="$(SPECOPS_PEERS)" $(BIN)/python -m pytest -q --numprocesses=2 python_tests/peers
+	$(PEER_TESTS) --numprocesses=2 python_tests/peers --ignore=python_tests/peers/plugins
+	$(PEER_TESTS) python_tests/peers/plugins/test_vllm_plugin.py
+	$(PEER_TESTS) python_tests/peers/plugins/test_sglang_plugin.py
 
-$(SPECOPS_PEERS)/installed: python_tests/peers/requirements.txt | .venv/packages
+$(SPECOPS_PEERS)/installed: python_tests/peers/requirements.txt python_tests/peers/imported.txt | .venv/packages
 	@$(BIN)/python -c 'import sys; sys.version_info >= (3, 11) or sys.exit("The peers need Python 3.11 or later.")'
 	@echo "Installing SGLang, vLLM and FlashInfer into $(@D)."
+	rm -rf "$(@D)"/vllm-*.dist-info "$(@D)"/sglang-*.dist-info
+	$(BIN)/pip install --quiet --no-compile --upgrade --target "$(@D)" -r $(word 2,$^)
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target "$(@D)" -r $<
 	touch $@
+
+# torch's library is left out, as it is loaded before ours. setuptools would pack whatever an earlier build left.
+wheel: export PATH := $(CURDIR)/$(BIN):$(PATH)
+wheel: .venv/packages
+	$(BIN)/pip install --quiet auditwheel patchelf
+	rm -rf build/lib.* build/wheel dist/specops-*.whl
+	SPECOPS_NATIVE= $(BIN)/pip wheel --verbose --no-build-isolation --no-deps --wheel-dir build/wheel .
+	$(BIN)/auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist build/wheel/*.whl
+
+wheel-check: build wheel
+	$(BIN)/python -m python_tests.wheel
 
 install-check: build
 	$(BIN)/python -m python_tests.install

@@ -27,7 +27,6 @@ from python_tests.decoding.models import greedy, tiny, tokenizer_of, transformer
 from python_tests.ops.cases import examples
 from python_tests.packages import brought_by, build_sdist, copy_sources, needed, source_files
 
-OLDEST_TORCH = "torch==2.10.0"
 UNSHARE = ["unshare", "--user", "--map-root-user", "--mount"]
 LETTERS, PROMPT = list("abcdefgh"), "cabbage"
 
@@ -67,14 +66,24 @@ def hiding_nvcc():
     return ["env", "SPECOPS_CUDA=0"]
 
 
+def save_tiny_model(folder):
+    """Gives transformers' answer to `PROMPT`."""
+    model, tokenizer = tiny(vocab_size=len(LETTERS)), tokenizer_of(LETTERS)
+    tokenizer.chat_template = "{{ messages[0].content }}h"
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return tokenizer.decode(greedy(model, tokenizer.encode(PROMPT + "h"), 24))
+
+
 class Check:
     """Works in the current folder."""
 
-    def __init__(self, other_python):
+    def __init__(self):
         self.builds = Path("builds").absolute()
         self.sources = copy_sources(self.builds / "sources")
         os.environ["TMPDIR"] = str(self.builds)  # where pip unpacks and clones
-        self.python, self.other_python = make_environment(Path("venv").absolute()), other_python
+        self.python = make_environment(Path("venv").absolute())
         self.command, self.pip = self.python.with_name("specops"), [self.python, "-m", "pip"]
         self.has_transformers = False
 
@@ -83,12 +92,7 @@ class Check:
             run(*git, *words)
         self.sdist = build_sdist(self.sources, self.builds)
 
-        model, tokenizer = tiny(vocab_size=len(LETTERS)), tokenizer_of(LETTERS)
-        tokenizer.chat_template = "{{ messages[0].content }}h"
-        transformers.logging.disable_progress_bar()
-        model.save_pretrained("model")
-        tokenizer.save_pretrained("model")
-        self.answer = tokenizer.decode(greedy(model, tokenizer.encode(PROMPT + "h"), 24))
+        self.answer = save_tiny_model("model")
         Path("corpus.txt").write_text(PROMPT)
         torch.save(examples(), "calls.pt")
 
@@ -100,7 +104,6 @@ class Check:
             run(*before, *self.pip, "wheel", *options, "--no-deps", "--wheel-dir", "dist", self.sources)
             (wheel,) = Path("dist").absolute().iterdir()
             check_wheel(wheel, self.sources)
-            self.use_under_other_torch(wheel, archs)
             if not self.has_transformers:
                 self.use_without_transformers(wheel, archs)
             run(*self.pip, "install", f"{wheel}[transformers]")
@@ -111,7 +114,7 @@ class Check:
         self.has_transformers = True
 
         check_info(run(self.command, "info"), self.python.parents[1], archs)
-        self.probe(self.python)
+        self.probe()
         text = run(self.command, "generate", "--model", "model", "--max-new-tokens", 24, PROMPT)
         assert text.startswith(f"{self.answer}\n"), f"expected {self.answer}, got {text}"
         text = run(self.command, "vocab", "corpus.txt", "--model", "model", "--output", "ranking.json")
@@ -128,16 +131,8 @@ class Check:
         assert 'pip install ".[transformers]"' in run(self.command, "generate", "--model", "model", PROMPT, status=1)
         print("  without transformers, info works and generate says what to install")
 
-    def use_under_other_torch(self, wheel, archs):
-        with tempfile.TemporaryDirectory() as target:  # so that the other environment stays as it is
-            run(*self.pip, "install", "--no-deps", "--target", target, wheel)
-            report = run(self.other_python, "-m", "specops", "info", PYTHONPATH=target)
-            check_info(report, target, archs)
-            assert f" {torch.__version__.split('+')[0]}" not in re.search(r"\n  torch .*", report)[0], "the same torch"
-            self.probe(self.other_python, PYTHONPATH=target)
-
-    def probe(self, python, **variables):
-        text = run(python, "-W", "ignore", self.sources / "python_tests/install_probe.py", "calls.pt", **variables)
+    def probe(self):
+        text = run(self.python, "-W", "ignore", self.sources / "python_tests/install_probe.py", "calls.pt")
         print("".join(f"  {line}\n" for line in text.splitlines()), end="")
 
 
@@ -148,7 +143,7 @@ def check_wheel(wheel, sources):
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
         assert any(name.endswith("/LICENSE") for name in archive.namelist())
     binaries = {"specops/_ops.so", f"specops/_host{sysconfig.get_config_var('EXT_SUFFIX')}"}
-    wrong = names ^ (source_files("specops", root=sources) | binaries | {"_specops_command.py"})
+    wrong = names ^ (source_files("specops", root=sources) | binaries | {"_specops_command.py", "_specops_plugins.py"})
     assert not wrong, f"missing from the wheel, or stray in it: {wrong}"
 
 
@@ -161,8 +156,6 @@ def check_info(report, folder, archs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-cuda", action="store_true", help="leave out the builds with nvcc")
-    about = f"a Python of this version with another torch; default: install {OLDEST_TORCH}, which takes gigabytes"
-    parser.add_argument("--other-python", type=os.path.abspath, metavar="PATH", help=about)
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     for variable in ("PYTHONPATH", "SPECOPS_CUDA"):
@@ -170,10 +163,7 @@ def main():
 
     with tempfile.TemporaryDirectory(prefix="specops-install-") as scratch:
         os.chdir(scratch)
-        if not args.other_python:
-            venv.create("other", with_pip=True)
-            run("other/bin/python", "-m", "pip", "install", OLDEST_TORCH)
-        check = Check(args.other_python or "other/bin/python")
+        check = Check()
         nvcc = None if args.no_cuda else build_plan.find_nvcc()
         rounds = [(hiding_nvcc(), [])] + ([([], build_plan.cuda_archs(nvcc)[0])] if nvcc else [])
         for before, archs in rounds:

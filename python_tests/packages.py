@@ -16,7 +16,7 @@ def copy_sources(folder):
     """The working tree as a user's would be after `make build`: the binaries in it are there to be left out."""
     folder.mkdir(parents=True)
     for path in ROOT.iterdir():
-        if path.name in ("specops", "csrc", "python_tests", "bench", "docs"):
+        if path.name in ("specops", "csrc", "python_tests", "bench", "docs", "examples"):
             shutil.copytree(path, folder / path.name)
         elif path.is_file() and path.name != ".git":
             shutil.copy(path, folder)

@@ -13,7 +13,8 @@ from packaging.utils import canonicalize_name
 import specops
 from python_tests.packages import ROOT, brought_by, build_sdist, copy_sources, needed, source_files
 
-TOP_FILES = {"LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py", "_specops_command.py"}
+TOP_FILES = {"LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"}
+TOP_FILES |= {"_specops_command.py", "_specops_plugins.py"}
 STRAYS = ["specops/_stale.so", "csrc/__pycache__/plan.pyc", "csrc/tree/cpu.o", "csrc/tree/cpu.cpp~", "specops_old/a.py"]
 
 

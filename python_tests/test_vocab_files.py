@@ -102,7 +102,7 @@ def test_eagle_3s_offsets_become_the_token_ids_of_its_head(tokenizer, tmp_path, 
     [
         ([0, 9], "another tokenizer: it has token 9, and this one 9"),
         ({"d2t": D2T, "t2d": torch.zeros(128256, dtype=torch.bool)}, "another tokenizer: one of 128256 tokens"),
-        ([3, 1, 3], "lists token 3 more than once"),
+        ({"d2t": torch.tensor([3, 0, 1])}, "lists token 3 more than once"),
         ([], "must list from 1 to"),
         ([0.5], "is not a file from"),
         ({"weight": D2T}, "holds no `d2t`"),
@@ -133,3 +133,13 @@ def test_a_pickle_is_never_run(tokenizer, path, monkeypatch, save):
     with pytest.raises(ValueError, match="it was not run"):
         specops.load_vocab(path, tokenizer)
     assert not path.with_name("ran").exists()
+
+
+def test_a_token_that_a_map_lists_twice_counts_once(tokenizer, path):
+    torch.save([7, 8, 1, 5, 1, 2], path)
+    assert specops.load_vocab(path, tokenizer).tolist() == [7, 8, 1, 5, 2]
+
+
+def test_a_d2t_may_lead_into_as_much_padding_as_gpt_oss_has(tokenizer, path):
+    torch.save({"d2t": torch.tensor([2, 1076]), "t2d": torch.zeros(9 + 1069, dtype=torch.bool)}, path)
+    assert specops.load_vocab(path, tokenizer).tolist() == [2, 1077]

@@ -31,7 +31,7 @@ from specops.vocab import load_vocab
 if TYPE_CHECKING:
     from specops.adapters.transformers import generate
     from specops.decoding import Decoder, Generation, Stats, measure_drafter, plan_tree
-    from specops.drafters import Drafter, ModelDrafter, load_drafter
+    from specops.drafters import Drafter, LookupDrafter, ModelDrafter, load_drafter
     from specops.runtime import (
         Conversation,
         Draft,
@@ -39,6 +39,8 @@ if TYPE_CHECKING:
         Sampler,
         SamplingParams,
         Session,
+        Trees,
+        pack_trees,
         quantize_model,
         speculative_step,
     )
@@ -51,12 +53,14 @@ __all__ = [
     "Draft",
     "Drafter",
     "Generation",
+    "LookupDrafter",
     "ModelDrafter",
     "Request",
     "Sampler",
     "SamplingParams",
     "Session",
     "Stats",
+    "Trees",
     "attention_mass",
     "block_tree",
     "block_tree_mask",
@@ -80,6 +84,7 @@ __all__ = [
     "load_vocab",
     "measure_drafter",
     "merge_attention",
+    "pack_trees",
     "plan_tree",
     "quantize_model",
     "quantize_weight",

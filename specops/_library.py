@@ -44,3 +44,9 @@ def force_isa(name: str) -> bool:
 
 def has_cuda() -> bool:
     return bool(native.specops_has_cuda())
+
+
+def cuda_archs() -> str:
+    """The GPUs that a build with CUDA is for, in words."""
+    native.specops_cuda_archs.restype = ctypes.c_char_p
+    return str(native.specops_cuda_archs().decode())

@@ -77,7 +77,7 @@ void kv_compact(const KvCompact& args, const CacheBytes* caches, int64_t count) 
   std::vector<size_t> group_ends;
   constexpr size_t kGroupMoves = 32;
   for (int64_t request = 0; request < args.requests; ++request) {
-    const int64_t prefix = args.table.prefix_lens(request);
+    const int64_t prefix = args.prefix(request);
     for (int64_t k = 0; prefix >= 0 && k < args.lengths(request); ++k) {
       const int64_t node = args.path(request, k);
       if (node != k) moves.push_back({args.table.find(request, prefix, node), args.table.find(request, prefix, k)});

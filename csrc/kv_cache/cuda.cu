@@ -53,7 +53,7 @@ __host__ __device__ uint32_t units_in_slot(const CacheBytes& cache) {
 template <class Unit>
 __device__ void move_units(const KvCompact& args, const CacheBytes& cache, int64_t request, int64_t at) {
   constexpr int kInFlight = 4;
-  const int64_t prefix = args.table.prefix_lens(request), length = lesser(args.lengths(request), args.max_len);
+  const int64_t prefix = args.prefix(request), length = lesser(args.lengths(request), args.max_len);
   for (int64_t first = 0; prefix >= 0 && first < length; first += kInFlight) {
     Unit values[kInFlight] = {};
     Unit* targets[kInFlight] = {};

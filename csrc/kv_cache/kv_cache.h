@@ -50,6 +50,10 @@ struct KvCompact {
   Indices path, lengths;
   int64_t requests;
   int64_t max_len;
+  Flags chain{};
+
+  // Negative if nothing of the request moves.
+  SPECOPS_INLINE int64_t prefix(int64_t request) const { return chain(request) ? -1 : table.prefix_lens(request); }
 };
 
 template <Isa>

@@ -119,6 +119,7 @@ struct KvCompactOp : Call {
   Tensor prefix_lens = tensor("prefix_lens");          // [B]
   Tensor path = tensor("path");                        // [B, max_len]
   Tensor lengths = tensor("lengths");                  // [B]
+  Tensor chain = optional_tensor("chain");             // [B]
   KvCompact args{};
   std::vector<CacheBytes> parts;
 
@@ -135,17 +136,22 @@ struct KvCompactOp : Call {
     check_distinct(caches, "cache");  // the usual fault is to pass MLA's V, a slice of K, beside K
     path.has_shape({{"B"}, {"max_len"}}).is_index().has_size_between(0, "requests", 0, kMaxCount);
     lengths.has_shape({{"B", path.size(0)}}).is_index();
-    args = {page_table_of(block_table, prefix_lens, caches[0], path.size(0)), path.indices(), lengths.indices(),
-            path.size(0), path.size(1)};
+    args = {page_table_of(block_table, prefix_lens, caches[0], path.size(0)),
+            path.indices(),
+            lengths.indices(),
+            path.size(0),
+            path.size(1),
+            chain.has_shape({{"B", path.size(0)}}).is_flag().flags()};
     if (ValueChecks values(op, device); values.wanted()) check_values(values);
   }
 
   void check_values(ValueChecks& values) const {
     const PageTable table = values.table(args.table, block_table, prefix_lens);
     const Indices nodes = values.on_host(path), counts = values.on_host(lengths);
+    const Flags is_chain = values.readable(chain).flags();
     for (int64_t request = 0; request < args.requests; ++request) {
       const int64_t prefix = table.prefix_lens(request), length = counts(request);
-      if (prefix < 0) continue;
+      if (prefix < 0 || is_chain(request)) continue;
       if (length < 0 || length > args.max_len) {
         refuse(op, "lengths[", request, "] must be from 0 to max_len=", args.max_len, ", got ", length);
       }
@@ -174,7 +180,8 @@ const Define<KvAppendOp> kv_append(
     "()");
 
 const Define<KvCompactOp> kv_compact(
-    "Tensor(a!)[] caches, Tensor block_table, Tensor prefix_lens, Tensor path, Tensor lengths", "()");
+    "Tensor(a!)[] caches, Tensor block_table, Tensor prefix_lens, Tensor path, Tensor lengths, *, Tensor? chain=None",
+    "()");
 
 }  // namespace
 }  // namespace specops

@@ -14,9 +14,11 @@ struct VerifyOp : VerifyCall {
   Tensor slots = optional_tensor("slots");  // [B]
   std::string filter_order = text();
   Edits edits = read_edits();
+  Tensor chain = optional_tensor("chain");  // [B]
 
   void check() {
     check_trees();
+    args.chain = flags_of(chain, args.batch);
     check_controls(controls, slots, filter_order, edits);
     args.drawn = drawn_as(drawn);
     args.rule = choice<Rule>("rule", rule, {"token", "traversal", "kseq"});
@@ -46,7 +48,7 @@ struct VerifyOp : VerifyCall {
 const Define<VerifyOp> verify(
     "Tensor logits, Tensor tokens, Tensor parents, Tensor cu_nodes, SymInt max_len, *, " SPECOPS_CONTROL_PARAMETERS
     ", str drawn=\"fixed\", str rule=\"token\", " SPECOPS_DRAFT_PARAMETERS
-    ", Tensor? slots=None, str filter_order=\"transformers\", " SPECOPS_EDIT_PARAMETERS,
+    ", Tensor? slots=None, str filter_order=\"transformers\", " SPECOPS_EDIT_PARAMETERS ", Tensor? chain=None",
     "(Tensor tokens, Tensor path, Tensor lengths, Tensor status)");
 
 }  // namespace

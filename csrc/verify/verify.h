@@ -42,6 +42,7 @@ struct Verify {
 
   int64_t* out_tokens;
   int32_t *out_path, *out_lengths, *out_status;
+  Flags chain{};  // a prefill chunk, of which only the last row is sampled
 };
 
 template <Isa>

@@ -112,7 +112,7 @@ class Walk {
                           : Rows::first_where(0, sampler.stop_count, stops) < sampler.stop_count ? kStopped
                           : k + 1 >= limit()                                                     ? kAtLimit
                                                                                                  : kGoOn;
-    if (rows_.writes()) write(k, node, token);
+    if (rows_.writes()) write(k, tree_.root() + node, token);
     if (status != kGoOn || is_last || k + 1 == args_.max_len) finish(k + (status != kUnusableRow), status);
     return goes_on();
   }

@@ -178,7 +178,13 @@ def test_no_value_is_read_on_the_host(function, mode):
     with FakeTensorMode() as fake:
         faked = tree_map_only(torch.Tensor, fake.from_tensor, arguments)
         function(**faked)
-    assert faked["positions" if function is build else "predicts"]._version > 0
+    assert function is build or faked["predicts"]._version > 0
+
+
+def test_the_builder_compiles_and_keeps_the_prefix():
+    eager, compiled = arguments_of(build), arguments_of(build)
+    build(**eager), torch.compile(build, fullgraph=True, backend="aot_eager")(**compiled)
+    assert all(map(torch.equal, tensors_of(eager), tensors_of(compiled)))
 
 
 @pytest.mark.parametrize(("function", "mode"), CALLS)
@@ -194,14 +200,14 @@ def test_an_empty_batch_writes_nothing(function, mode):
     [
         (build, "tree_mask_mode", lambda _: 3, ValueError, "must be 0, 1 or 2, got 3"),
         (build, "draft_token_num", lambda _: 5000, ValueError, "must be 1 to 4096"),
-        (build, "topk", lambda _: 0, ValueError, "and depth must be at least 1"),
+        (build, "topk", lambda _: 0, ValueError, "must be from 1 to"),
         (build, "parent_list", lambda table: table[:, 1:], ValueError, "must have shape"),
-        (build, "selected_index", torch.Tensor.float, ValueError, "must be torch.int32 or torch.int64"),
+        (build, "selected_index", torch.Tensor.float, ValueError, "must be int32 or int64"),
         (build, "positions", lambda each: each[1:], ValueError, r"must have shape .* got \[23\]"),
         (build, "tree_mask", lambda mask: mask[::2], ValueError, "must have a last stride of 1"),
-        (build, "tree_mask", lambda mask: mask[:287], ValueError, "must have at least 288 bytes, got 287"),
-        (build, "tree_mask", lambda mask: mask[:-6], RuntimeError, "must have"),
-        (build, "verified_seq_len", lambda lengths: -1 - lengths, RuntimeError, "must not be negative"),
+        (build, "tree_mask", lambda mask: mask[:287], ValueError, r"must have at least \d+ bytes, got 287"),
+        (build, "tree_mask", lambda mask: mask[:-6], ValueError, "must have"),
+        (build, "verified_seq_len", lambda lengths: -1 - lengths, ValueError, "must be from 0 to"),
         (greedy, "predicts", lambda each: each[1:], ValueError, "must have shape"),
         (greedy, "accept_index", lambda each: each[:, :0], ValueError, "must have a column"),
         (greedy, "retrive_index", lambda rows: rows - 1, RuntimeError, "must hold rows of predicts"),

@@ -14,7 +14,7 @@ from python_tests.adapters.chains import (
     vllm_arguments,
 )
 from python_tests.ops.test_torch import DEVICES
-from specops.adapters import vllm
+from specops.adapters import _vllm_chains
 from specops.adapters.vllm import rejection_sample
 
 
@@ -66,23 +66,36 @@ def test_slots_shards_and_strides_change_nothing_and_nothing_is_copied(layout, m
         "wider rows": pad(cache.values, (0, 3, 0, 1), value=torch.nan)[:, :4, :6],
         "offset": pad(cache.values.flatten(1), (5, 0), value=torch.nan)[:, 5:].unflatten(1, (4, 6)),
     }[layout]
-    seen, verify = [], vllm.verify
+    seen, verify = [], _vllm_chains.verify
 
     def watched(logits, *args, **options):
         seen.extend([logits.data_ptr(), options["draft_logits"].data_ptr()])
         return verify(logits, *args, **options)
 
-    monkeypatch.setattr(vllm, "verify", watched)
+    monkeypatch.setattr(_vllm_chains, "verify", watched)
     assert torch.equal(padded(*rejection_sample(**arguments)), expected)
     assert seen == [arguments["target_logits"].data_ptr(), cache.values.data_ptr()]
 
 
-@pytest.mark.parametrize("wider", ["logits", "draft_logits"])
-def test_tokens_that_only_one_side_has_are_padding(wider):
+def test_tokens_that_only_the_drafter_has_are_padding():
     chains = random_chains(50, greedy_share=0.3)
-    assert torch.equal(
-        sample(chains | {wider: torch.nn.functional.pad(chains[wider], (0, 2), value=9)}), sample(chains)
-    )
+    wider = torch.nn.functional.pad(chains["draft_logits"], (0, 2), value=9)
+    assert torch.equal(sample(chains | dict(draft_logits=wider)), sample(chains))
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_target_is_never_cut_to_the_drafters_vocabulary(temperature):
+    chains = random_chains(1) | dict(logits=torch.tensor([0.0, 1, 0, 99]).repeat(1, 5, 1))
+    chains |= dict(draft_logits=torch.zeros(1, 4, 3), tokens=torch.ones(1, 5).long())
+    assert sample(chains | dict(temperature=torch.tensor([temperature])))[0, 0] == 3
+
+
+def test_drafts_are_judged_at_their_own_temperature():
+    chains = random_chains(200, greedy_share=0)
+    arguments = vllm_arguments(**chains | dict(draft_logits=chains["draft_logits"] * 4))
+    assert not torch.equal(padded(*rejection_sample(**arguments)), sample(chains))
+    hotter = rejection_sample(**arguments, draft_temperature=4 * arguments["temperature"])
+    assert torch.equal(padded(*hotter), sample(chains))
 
 
 def test_a_slot_without_a_row_in_a_sharded_cache_samples_from_the_target():

@@ -181,13 +181,16 @@ def examples(dtype=torch.float32, vocabulary=40):
             scale=0.3, window=4, softcap=20.0, sinks=torch.randn(4), **scales, chain=ints([0, 1]),
         ),
         "merge_attention": dict(outs=[activations(5, 4, 16) for _ in "ab"], lses=[torch.randn(5, 4) for _ in "ab"]),
-        "kv_compact": dict(caches=list(caches().values()), **paged, path=ints([[0, 2], [0, 1]]), lengths=ints([2, 2])),
+        "kv_compact": dict(
+            caches=list(caches().values()), **paged, path=ints([[0, 2], [0, 1]]), lengths=ints([2, 2]),
+            chain=ints([0, 0]),
+        ),
         "verify": dict(
             logits=logits(), tokens=ints([0, 1, 2, 3, 4]), **tree, max_len=3,
             **filters, **edits, seeds=seeds, positions=ints([5, 2]), allowed=allowed, max_tokens=ints([9, 9]),
             drawn="without_replacement", rule="traversal", draft_rows=ints([0, 1, 2, 3, 4]),
             draft_logits=torch.randn(5, 30), draft_columns=ids - 5, draft_temperature=floats([1, 2]),
-            draft_floors=-torch.rand(5), draft_allowed=allowed,
+            draft_floors=-torch.rand(5), draft_allowed=allowed, chain=ints([0, 0]),
         ),
         "draw_children": dict(
             logits=logits(), k=3, drawn="with_replacement", **filters, seeds=seeds, positions=ints([5] * 5),

@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from python_tests.ops import loss_cases
-from python_tests.ops.cases import examples
+from python_tests.ops.cases import examples, ints
 from specops._library import ops
 from specops.ops._table import OPS
 
@@ -21,6 +21,15 @@ def internal_examples():
     summary = ops._loss_forward(**loss, with_slope=False)[1]
     return {
         "_invariant_attention": examples()["tree_attention"],
+        "_build_tree_kernel_efficient": dict(
+            parent_list=ints([[-1, 0]]), selected_index=ints([[0, 1]]), verified_seq_len=ints([1]), topk=1, depth=2,
+            draft_token_num=3, tree_mask_mode=0, tree_mask=torch.ones(12, dtype=torch.bool), positions=ints([0] * 3),
+            **{f"retrive_{name}": ints([[0] * 3]) for name in ("index", "next_token", "next_sibling")},
+        ),
+        "_from_siblings": dict(first_child=ints([[1, -1]]), next_sibling=ints([[-1, -1]])),
+        "_sglang_results": dict(tokens=ints([[4, 5]]), path=ints([[0, 1]]), lengths=ints([2]), nodes=3),
+        "_vllm_chains": dict(cu_num_logits=ints([0, 2]), pos=ints([7, 8])),
+        "_vllm_results": dict(tokens=ints([[4, -1]]), lengths=ints([1]), status=ints([0])),
         "distill_loss": loss,
         "_loss_forward": loss | dict(with_slope=True),
         "_loss_backward": loss | dict(summary=summary, upstream=torch.ones(3), of_weight=True, of_bias=True),

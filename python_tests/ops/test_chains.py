@@ -154,3 +154,34 @@ def test_a_request_may_change_kind_between_two_steps(backend, kind):
     arguments = layer.fused_arguments(last, **batch, **runs(), last_starts=bounds(COUNTS)[:-1], last_chain=flags())
     assert_near(getattr(backend, f"{layer.family}_commit_scan")(**arguments), expected, torch.float32)
     assert_near(layer.state, state, torch.float32)
+
+
+@pytest.mark.family("verify")
+@pytest.mark.parametrize("drawn", [None, "token", "traversal"])
+@pytest.mark.parametrize("long", [37, pytest.param(5000, marks=pytest.mark.large)])
+def test_verify_samples_a_chunks_last_row_as_a_lone_root(backend, drawn, long):
+    counts = [5, long, 0, 5, 3]
+    cu_nodes, rows = bounds(counts), sum(counts)
+    is_read = torch.ones(rows, dtype=torch.bool)
+    is_read[5 : 4 + long] = is_read[-3:-1] = False
+    logits = torch.randn(rows, 3).masked_fill(~is_read[:, None], torch.nan)
+    tokens, parents = torch.randint(3, (rows,)), torch.cat([ints(TREE), ints([99] * long), ints(TREE), ints([-7] * 3)])
+    skipped = ints([0, long - 1, 0, 0, 2])
+    for seed in range(4):
+        options = dict(temperature=torch.ones(5), seeds=torch.arange(5) + 5 * seed, frequency_penalty=torch.ones(5))
+        if drawn:
+            options |= dict(drawn="with_replacement", rule=drawn, draft_probs=torch.rand(5, 5, 3))
+        prefixes = ints([4, 9, 0, 2, 7])
+        found = backend.verify(logits, tokens, parents, cu_nodes, 3, positions=prefixes, chain=flags(), **options)
+        alone = logits[is_read], tokens[is_read], ints([*TREE, -1, *TREE, -1]), bounds([5, 1, 0, 5, 1]), 3
+        emitted, path, *others = specops.verify(*alone, positions=prefixes + skipped, **options)
+        path[:, 0] += skipped.int()
+        torch.testing.assert_close(found, (emitted, path, *others), rtol=0, atol=0)
+        assert found[2][[1, 2, 4]].tolist() == [1, 0, 1]
+
+
+@pytest.mark.family("kv_compact")
+def test_compaction_leaves_a_chunk_where_it_is(backend):
+    cache, paths = torch.arange(8.0).view(2, 4, 1), (ints([[0, 2], [3, -1]]), ints([2, 1]))
+    backend.kv_compact([cache], ints([[0], [1]]), ints([0, 0]), *paths, chain=torch.tensor([False, True]))
+    assert cache.flatten().tolist() == [0, 2, 2, 3, 4, 5, 6, 7]

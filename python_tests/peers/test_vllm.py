@@ -101,11 +101,13 @@ def test_given_our_random_numbers_their_kernels_sample_our_tokens(block, device)
     theirs = load_sampler(tl_rand32=our_coin, murmur3_hash32=our_token_bits, spec_step_seed=same_seed)
     for sharded, padding in ((False, 0), (True, 2)):
         chains = random_chains(150, greedy_share=0.1, device=device)
-        chains["logits"] = torch.nn.functional.pad(chains["logits"], (0, padding), value=9)
+        chains["logits"] = torch.nn.functional.pad(chains["logits"], (0, padding), value=1)  # beyond the drafter's
         # A lone root's token comes from the noise of fixed drafts, which has other keys.
         chains |= dict(positions=chains["positions"] * ROOT_SPACING.value, counts=chains["counts"].clamp(min=2))
         options = dict(use_block_verification=block, skip_masked_vocab_blocks=sharded)
-        assert assert_same_tokens(theirs, vllm_arguments(**chains, sharded=sharded) | options) == {1, 2, 3, 4, 5}
+        arguments = vllm_arguments(**chains, sharded=sharded) | options
+        arguments["draft_temperature"] = 0.6 * arguments["temperature"] if sharded else None
+        assert assert_same_tokens(theirs, arguments) == {1, 2, 3, 4, 5}
 
 
 @each_way

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from specops._checks import FLOATS, INDICES
+from specops._library import ops
 from specops.adapters._batch import Checks
-from specops.adapters._sglang_builder import MOST_NODES, build_tree_kernel_efficient
 from specops.adapters._target_only import draw_residual, passing_children
 from specops.adapters.siblings import from_siblings
 from specops.ops import tree
@@ -17,7 +17,40 @@ __all__ = [
     "verify_tree_greedy",
 ]
 
+MOST_NODES = 4096
 _INVALID_PARENT = -2
+
+
+def build_tree_kernel_efficient(
+    parent_list: Tensor,
+    selected_index: Tensor,
+    verified_seq_len: Tensor,
+    tree_mask: Tensor,
+    positions: Tensor,
+    retrive_index: Tensor,
+    retrive_next_token: Tensor,
+    retrive_next_sibling: Tensor,
+    topk: int,
+    depth: int,
+    draft_token_num: int,
+    tree_mask_mode: int,
+) -> None:
+    """Writes the mask, the positions and the three `retrive` arrays of `B` trees of `N = draft_token_num` nodes.
+
+    Args:
+        parent_list: `[B, topk * (depth - 1) + 1]`. Entry `s > 0` is the parent of candidates `s * topk` onwards.
+        selected_index: `[B, N - 1]`, the candidate of each node but the root. Parents come before their children.
+        verified_seq_len: `[B]`, the prefixes' lengths.
+        tree_mask: flat, and written as bytes. Mode 0: `[N, prefix + N]` for each request, the prefix's columns left
+            as they are. Mode 1: `[N, N]`. Mode 2: a node's bits in 1, 2 or 4 bytes, for `N` up to 8, 16 or 32.
+        positions: `[B * N]`.
+        retrive_index, retrive_next_token, retrive_next_sibling: `[B, N]`: flat rows, first children, next siblings.
+    """
+    ops._build_tree_kernel_efficient.default(
+        parent_list, selected_index, verified_seq_len, topk, depth, draft_token_num, tree_mask_mode,
+        tree_mask=tree_mask, positions=positions, retrive_index=retrive_index, retrive_next_token=retrive_next_token,
+        retrive_next_sibling=retrive_next_sibling,
+    )  # fmt: skip
 
 
 def verify_tree_greedy(

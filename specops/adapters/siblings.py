@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from specops._checks import INDICES
+from specops._library import ops
 from specops.adapters._batch import Checks
 
 __all__ = ["from_siblings", "to_siblings"]
@@ -41,19 +42,5 @@ def from_siblings(first_child: Tensor, next_sibling: Tensor) -> tuple[Tensor, Te
 
     A link outside `[0, N)` is none. A node that is nobody's child gets -1, so `verify` does not count it.
     """
-    arguments = Checks("siblings.from_siblings")
-    arguments.check("first_child", first_child, INDICES, "B", "N")
-    arguments.check("next_sibling", next_sibling, INDICES, "B", "N")
-    requests, width = first_child.shape
-    nodes = torch.arange(width, device=first_child.device).expand(requests, width)
-
-    def sources(links: Tensor) -> Tensor:
-        targets = links.long().where((links >= 0) & (links < width), width)
-        return nodes.new_full((requests, width + 1), -1).scatter_reduce(1, targets, nodes, "amax")[:, :-1]
-
-    elder = sources(next_sibling)
-    eldest, reach = elder.where(elder >= 0, nodes), 1
-    while reach < width - 1:  # each round doubles how far back a node points
-        eldest, reach = eldest.gather(1, eldest), 2 * reach
-    cu_nodes = torch.arange(requests + 1, dtype=torch.int32, device=first_child.device) * width
-    return sources(first_child).gather(1, eldest).flatten().int(), cu_nodes
+    parents, cu_nodes = ops._from_siblings.default(first_child, next_sibling)
+    return parents, cu_nodes

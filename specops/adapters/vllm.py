@@ -1,18 +1,14 @@
-"""A drop-in for `vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils` of vLLM 0.35. See docs/engines/vllm.md."""
+"""A drop-in for `vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils` of vLLM 0.36. See docs/engines/vllm.md."""
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from specops._checks import FLOATS, INDICES
 from specops.adapters._batch import MAX_DRAFTS, Checks
-from specops.ops.verify import verify
+from specops.adapters._vllm_chains import verify_chains
 
 __all__ = ["rejection_sample"]
-
-_UNUSABLE_ROW = -1  # a status of verify
 
 
 def rejection_sample(
@@ -38,6 +34,7 @@ def rejection_sample(
     fly_entropy_threshold: float = 0.3,
     fly_entropy_top_k: int = 3,
     skip_masked_vocab_blocks: bool = False,
+    draft_temperature: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Verifies a chain of drafts for each request, with vLLM's arguments and results, and our random stream.
 
@@ -52,6 +49,7 @@ def rejection_sample(
         temperature, seed: `[slots]`. A temperature of 0 is greedy.
         num_speculative_steps: `K`, the most drafts that a request has; up to 4,095.
         use_block_verification: judges whole chains, which accepts more drawn drafts.
+        draft_temperature: `[slots]`, at which the drafts were drawn. By default, `temperature`.
         fly_entropy_threshold, fly_entropy_top_k, skip_masked_vocab_blocks: have no effect on a supported call.
         The others must keep their defaults.
 
@@ -87,22 +85,16 @@ def rejection_sample(
     arguments.check("expanded_local_pos", expanded_local_pos, INDICES, "T")
     arguments.check("temperature", temperature, FLOATS, "slots")
     arguments.check("seed", seed, INDICES, "slots")
-
-    drafts: dict[str, Any] = {}
+    draft_temperature = temperature if draft_temperature is None else draft_temperature
+    arguments.check("draft_temperature", draft_temperature, FLOATS, "slots")
     if draft_logits_cache is not None:
         _check_cache(arguments, draft_logits_cache, num_speculative_steps)
-        logits, rows = _draft_rows(draft_logits_cache, expanded_idx_mapping, expanded_local_pos)
-        drafts = dict(drawn="with_replacement", draft_logits=logits, draft_rows=rows, draft_temperature=temperature)
-        target_logits = target_logits[:, : logits.shape[1]]  # vLLM takes the target's further tokens for padding
 
-    sampled, _, lengths, status = verify(
-        target_logits, draft_sampled, expanded_local_pos - 1, cu_num_logits, num_speculative_steps + 1,
-        temperature=temperature.sign(),  # the target's logits have been divided already
-        seeds=seed, positions=_clamped_take(pos, cu_num_logits[:-1]), slots=idx_mapping,
-        rule="traversal" if use_block_verification else "token", **drafts,
+    return verify_chains(
+        target_logits, draft_logits_cache, draft_sampled, cu_num_logits, pos, idx_mapping, expanded_idx_mapping,
+        expanded_local_pos, num_speculative_steps, use_block_verification, draft_temperature,
+        temperature=temperature.sign(), seeds=seed,  # the target's logits have been divided already
     )  # fmt: skip
-    # vLLM's scheduler counts on a token from every row, even one that allows none. Its own kernel gives 0 there too.
-    return sampled.clamp_(min=0), lengths.add_(status == _UNUSABLE_ROW)
 
 
 def _check_cache(arguments: Checks, cache: Any, steps: int) -> None:
@@ -113,20 +105,3 @@ def _check_cache(arguments: Checks, cache: Any, steps: int) -> None:
         arguments.refuse(name, f"hold num_speculative_steps={steps} steps", cache.values.shape[1])
     if is_sharded:
         arguments.check("draft_logits_cache.row_mapping", cache.row_mapping, INDICES, "slots")
-
-
-def _draft_rows(cache: Any, slots: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-    """The cache as one table of rows, whatever its strides, and the row that each node's child was drawn from."""
-    (entries, depth, width), (entry_stride, step_stride, _) = cache.values.shape, cache.values.stride()
-    stride = math.gcd(entry_stride, step_stride) or 1
-    each_entry, each_step = entry_stride // stride, step_stride // stride
-    count = (entries - 1) * each_entry + (depth - 1) * each_step + 1 if entries and depth else 0
-    if cache.row_mapping is not None:
-        slots = _clamped_take(cache.row_mapping, slots).clamp_(min=0)  # a slot without a row has only placeholders
-    rows = torch.add(steps if each_step == 1 else steps * each_step, slots, alpha=each_entry)
-    return cache.values.as_strided((count, width), (stride, 1)), rows
-
-
-def _clamped_take(values: Tensor, indices: Tensor) -> Tensor:
-    """A padding request's indices may be out of range, which would stop a GPU."""
-    return values.index_select(0, indices.clamp(0, values.shape[0] - 1))

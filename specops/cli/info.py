@@ -1,7 +1,6 @@
 """`specops info`: what this installation can run, for a user or a bug report."""
 
 import argparse
-import ctypes
 import importlib.metadata
 import importlib.util
 import platform
@@ -42,9 +41,7 @@ def _back_ends() -> dict[str, str]:
 def _cuda_kernels() -> str:
     if not _library.has_cuda():
         return f"not built. To build it, {HOW_TO_REBUILD}"
-    archs = _library.native.specops_cuda_archs
-    archs.restype = ctypes.c_char_p
-    return f"built for {archs().decode()}"
+    return f"built for {_library.cuda_archs()}"
 
 
 def _gpus() -> str:

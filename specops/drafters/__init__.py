@@ -4,6 +4,7 @@ from specops.drafters.base import Drafter
 from specops.drafters.corpus import Corpus
 from specops.drafters.corpus_file import load_corpus, save_corpus
 from specops.drafters.exits import dynamic_exit, early_exit
+from specops.drafters.lookup import LookupDrafter
 from specops.drafters.model import ModelDrafter
 from specops.drafters.published.loader import load_drafter
 from specops.drafters.retrieving import retrieval
@@ -15,6 +16,7 @@ from specops.drafters.staging import staged
 __all__ = [
     "Corpus",
     "Drafter",
+    "LookupDrafter",
     "ModelDrafter",
     "attended_keys",
     "dynamic_exit",

@@ -2,6 +2,6 @@
 
 # All at once, as the compiler's rules are made from the whole table.
 from specops.ops import (  # noqa: F401, I001
-    attention, candidates, conv, delta, experts, kv_cache, layers, linear, lm_head, loss, mass, quantized, relaxed,
-    sampling, ssm, tree, verify, weights,
+    attention, candidates, conv, delta, engines, experts, kv_cache, layers, linear, lm_head, loss, mass, quantized,
+    relaxed, sampling, ssm, tree, verify, weights,
 )  # fmt: skip

@@ -50,7 +50,7 @@ def op_from_fake(
         triton: the planner of its GPU kernel, as "module.function" in specops._triton.
         writes: the arguments that it writes in place. A list has a tensor a layer, as all the op's lists then do.
         split: if it writes several, turns a call's arguments into those of calls that write only the first.
-        fills: small optional buffers that it overwrites whole.
+        fills: small buffers, passed by name, that it writes and does not read.
         composite: the body is the op itself, written in other ops.
     """
 

@@ -40,7 +40,13 @@ def kv_append(
 
 @op_from_fake(writes=["caches"])
 def kv_compact(
-    caches: Sequence[Tensor], block_table: Tensor, prefix_lens: Tensor, path: Tensor, lengths: Tensor
+    caches: Sequence[Tensor],
+    block_table: Tensor,
+    prefix_lens: Tensor,
+    path: Tensor,
+    lengths: Tensor,
+    *,
+    chain: Tensor | None = None,
 ) -> None:
     """Keeps the accepted path: for `k < lengths[b]`, position `prefix + k` gets what `prefix + path[b, k]` held.
 
@@ -50,4 +56,5 @@ def kv_compact(
         block_table: `[B, max_pages]`.
         prefix_lens: `[B]`, as they were for `kv_append`.
         path, lengths: `[B, max_len]` and `[B]`, from `verify`.
+        chain: `[B]`, bool or integers. Where it is set, the request is a prefill chunk, and all its rows stay.
     """

@@ -41,6 +41,7 @@ def verify(
     bias_tokens: Tensor | None = None,
     bias_values: Tensor | None = None,
     min_tokens: Tensor | None = None,
+    chain: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Walks each request's tree, emitting tokens with exactly the distribution of sampling the target one at a time.
 
@@ -70,6 +71,9 @@ def verify(
             `output_counts` (`[B, V]`, the root included). The first also counts `prompt_mask` (bits, as `allowed`).
         bias_tokens, bias_values: `[B, K]`, added to the logits; padded with token -1.
         min_tokens: `[B]`, how many more tokens must come before a stop token may.
+        chain: `[B]`, bool or integers. Where it is set, the request is a prefill chunk of any length, and emits one
+            token, from its last row. Its other logits, its tokens and its parents are not read, and `positions` has
+            its first row's. Give `kv_compact` the same flags.
 
     Returns:
         `tokens` (int64) and `path`, `[B, max_len]` padded with -1: `path[b, k]` is the node whose logits gave

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from specops.reference._shared import checked, live_requests, per_head, slots
+from specops.reference._shared import checked, is_set, live_requests, per_head, slots
 
 
 @checked
@@ -32,11 +32,17 @@ def kv_append(
 
 @checked
 def kv_compact(
-    caches: Sequence[Tensor], block_table: Tensor, prefix_lens: Tensor, path: Tensor, lengths: Tensor
+    caches: Sequence[Tensor],
+    block_table: Tensor,
+    prefix_lens: Tensor,
+    path: Tensor,
+    lengths: Tensor,
+    *,
+    chain: Tensor | None = None,
 ) -> None:
     page_size = caches[0].shape[1]
     for request, (prefix, length) in enumerate(zip(prefix_lens.tolist(), lengths.tolist(), strict=True)):
-        if prefix < 0:
+        if prefix < 0 or is_set(chain, request):
             continue
         source = slots(block_table[request], prefix + path[request, :length].long(), page_size)
         target = slots(block_table[request], prefix + torch.arange(length, device=path.device), page_size)

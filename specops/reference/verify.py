@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specops.reference import noise, rules
-from specops.reference._shared import MAX_NODES, checked, request_rows, unpack_bits
+from specops.reference._shared import MAX_NODES, checked, is_set, request_rows, unpack_bits
 from specops.reference.law import Controls
 
 LEAST_DRAFT_LOG_WEIGHT = -80
@@ -73,6 +73,7 @@ class _Request:
 
     def __init__(self, arguments: Mapping[str, Any], controls: Controls, drafts: _Drafts, rows: range) -> None:
         self.controls, self.drafts, self.rows = controls, drafts, rows
+        self.root = 0  # its index in the request
         self.tokens, self.parents = (arguments[name][rows.start : rows.stop].tolist() for name in ("tokens", "parents"))
         self.vocabulary, self.max_len = arguments["logits"].shape[1], arguments["max_len"]
         self.rule, self.replaces = arguments["rule"], arguments.get("drawn") == "with_replacement"
@@ -90,7 +91,7 @@ class _Request:
         return not self.controls.is_greedy and any(self.drafts.drew_for(node) for node in self.parents if node >= 0)
 
     def run(self) -> Run:
-        chance = rules.Chance(self.controls.own("seeds", 0), self.controls.own("positions", 0))
+        chance = rules.Chance(self.controls.own("seeds", 0), self.controls.own("positions", 0) + self.root)
         drawn = self.is_drawn()
         return self._traverse(chance) if drawn and self.rule == "traversal" else self._descend(chance, drawn)
 
@@ -154,6 +155,8 @@ def _verify_request(
     if rows is None:
         return tokens, path, -2
     request = kind(arguments, controls, _Drafts(arguments, controls, rows), rows)
+    if rows and is_set(arguments.get("chain"), index):  # its last row is a lone root
+        request.root, request.rows, request.tokens, request.parents = len(rows) - 1, rows[-1:], [0], [-1]
     if not (controls.has_slot and request.drafts.has_slot) or request.is_malformed():
         return tokens, path, -2
     limit, stops = controls.own("max_tokens", math.inf), controls.own("stop_tokens", [])
@@ -163,7 +166,7 @@ def _verify_request(
         if token < 0:
             return tokens, path, -1
         tokens.append(token)
-        path.append(node)
+        path.append(request.root + node)
         if token in stops or len(tokens) >= limit:
             return tokens, path, 1 if token in stops else 2
     return tokens, path, 0
@@ -224,5 +227,6 @@ def verify(
     bias_tokens: Tensor | None = None,
     bias_values: Tensor | None = None,
     min_tokens: Tensor | None = None,
+    chain: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return _verify_requests(_Request, dict(locals()), request_rows(cu_nodes, len(logits)))

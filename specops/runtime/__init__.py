@@ -2,6 +2,7 @@
 
 from specops.runtime.conversation import Conversation
 from specops.runtime.draft import Draft
+from specops.runtime.packing import Trees, pack_trees
 from specops.runtime.request import Request
 from specops.runtime.sampler import Sampler
 from specops.runtime.sampling import SamplingParams
@@ -16,6 +17,8 @@ __all__ = [
     "Sampler",
     "SamplingParams",
     "Session",
+    "Trees",
+    "pack_trees",
     "prefill",
     "quantize_model",
     "speculative_step",

@@ -1,7 +1,8 @@
 """A tree of draft tokens, as drafters and sessions speak of it."""
 
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,8 @@ class Draft:
     """Tokens that may follow a text.
 
     `parents[i]` is the index in `tokens` of the one that `tokens[i]` follows, below `i`; or -1 if it follows the
-    text's last token. Without `parents`, the tokens are a chain.
+    text's last token. Without `parents`, the tokens are a chain. The ops count differently, as their node 0 is that
+    last token: `pack_trees` and `unpack` convert, and `from_paths` needs no indices at all.
 
     `drawn_from` claims that each node's children were sampled in their order, without replacement, into a shape settled
     beforehand. It is token ids and their weights, each `[1 + len(tokens), k]`: the last token's row, then the drafts'.
@@ -34,6 +36,23 @@ class Draft:
     parents: Sequence[int] | None = None
     drawn_from: tuple[Tensor, Tensor] | None = None
     values: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.parents, Tensor):
+            raise TypeError(
+                "Draft.parents must be a list, in which -1 is the text's last token. A tensor is taken for the ops' "
+                "parents, in which that token is node 0: convert those with Draft.unpack(tokens, parents, cu_nodes)"
+            )
+
+    @staticmethod
+    def from_paths(paths: Iterable[Iterable[int]]) -> "Draft":
+        """The tree of these continuations of the text. Those that start alike share their nodes."""
+        nodes: dict[tuple[int, int], int] = {}  # by parent and token
+        for path in paths:
+            node = -1
+            for token in path:
+                node = nodes.setdefault((node, operator.index(token)), len(nodes))
+        return Draft([token for _, token in nodes], [parent for parent, _ in nodes])
 
     @staticmethod
     def unpack(tokens: Tensor, parents: Tensor, cu_nodes: Tensor) -> list["Draft"]:

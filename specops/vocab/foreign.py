@@ -12,7 +12,7 @@ from torch import Tensor
 from specops._library import MAX_VOCABULARY
 from specops.vocab.ranking import id_count, special_tokens
 
-MOST_PADDING = 1024  # by which a model's vocabulary passes its tokenizer's
+MOST_PADDING = 4096  # by which a model's vocabulary passes its tokenizer's: gpt-oss has 1,069
 KINDS = "a file from `specops vocab`, a list of token ids saved by torch, or a checkpoint with `d2t`"
 
 
@@ -21,11 +21,12 @@ def read_foreign(path: Path, tokenizer: Any, size: int | None) -> Tensor:
     if isinstance(stored, dict):
         tokens = _integers(stored["d2t"], path)
         tokens = tokens + torch.arange(len(tokens))
-        if isinstance(t2d := stored.get("t2d"), Tensor) and not count <= t2d.numel() <= count + MOST_PADDING:
-            raise ValueError(f"{path} was made for another tokenizer: one of {t2d.numel()} tokens, and not {count}")
-    else:
-        tokens = _integers(stored, path)
-    if (outside := tokens[(tokens < 0) | (tokens >= count)]).numel():
+        rows = t2d.numel() if isinstance(t2d := stored.get("t2d"), Tensor) else count
+        if not count <= rows <= count + MOST_PADDING:
+            raise ValueError(f"{path} was made for another tokenizer: one of {rows} tokens, and not {count}")
+    else:  # FR-Spec's script appends the special tokens, which may be there already
+        tokens, rows = torch.tensor([*dict.fromkeys(_integers(stored, path).tolist())]), count
+    if (outside := tokens[(tokens < 0) | (tokens >= rows)]).numel():
         raise ValueError(f"{path} was made for another tokenizer: it has token {int(outside[0])}, and this one {count}")
     if len(tokens.unique()) < len(tokens):
         raise ValueError(f"{path} lists token {int(tokens.bincount().argmax())} more than once")

@@ -60,9 +60,9 @@ def _by_layer(name: str, given: dict[str, Any], written: list[Tensor]) -> list[d
 
 
 def _fill_and_copy(op: Op, mode: Any, overload: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """The op fills new buffers, which are then copied."""
+    """The op fills copies of the buffers, which are then copied back."""
     with mode:
-        fresh = {name: torch.empty_like(kwargs[name]) for name in op.fills if kwargs.get(name) is not None}
+        fresh = {name: kwargs[name].clone() for name in op.fills if kwargs.get(name) is not None}
     results = mode.__torch_dispatch__(overload, types, args, kwargs | fresh)
     with mode:
         for name, filled in fresh.items():

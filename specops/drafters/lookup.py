@@ -1,0 +1,89 @@
+"""The drafter behind "auto", for a loop of one's own. It needs no model, no `Decoder` and no transformers."""
+
+import itertools
+import time
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from specops._checks import token_ids, whole_number
+from specops._library import MAX_POSITIONS, MAX_VOCABULARY
+from specops.controllers._limits import Limits
+from specops.drafters.auto import AutoDrafter
+from specops.drafters.step_costs import FREE_ROWS
+from specops.runtime.draft import MAX_NODES, Draft
+from specops.runtime.request import Request, seeds_for
+from specops.runtime.sampling import SamplingParams
+
+
+class LookupDrafter:
+    """Drafts trees from each request's own text and past logits, as large as have paid in your loop's own steps.
+
+    Args:
+        device: the model's, for a first estimate of what a row costs.
+        max_nodes: the most in a tree, with its root.
+    """
+
+    def __init__(self, device: torch.device | str = "cpu", max_nodes: int = 64) -> None:
+        if (kind := torch.device(device).type) not in FREE_ROWS:
+            raise ValueError(f"device must be a CPU or a CUDA GPU, got {device}")
+        self._auto = AutoDrafter()
+        self._auto.limits = Limits(nodes=whole_number("max_nodes", max_nodes, 1, MAX_NODES))
+        self._auto.sizer.expect(kind, lambda rows: 1.0)
+        self._auto.start([])
+        self._requests: dict[Hashable, Request] = {}
+        self._numbers = itertools.count()
+        self._drafts: Sequence[Draft] | None = None  # until they are observed
+
+    def add(self, name: Hashable, tokens: Sequence[int], temperature: float = 0.0, seed: int = 0) -> None:
+        """Starts a request, from its prompt and its first new token. Give it the temperature and seed of `verify`."""
+        if name in self._requests:
+            raise ValueError(f"the request {name!r} has been added already")
+        text, sampling = token_ids("tokens", tokens, MAX_VOCABULARY), SamplingParams(temperature=temperature)
+        request = Request(next(self._numbers), text, len(text) - 1, MAX_POSITIONS, sampling, seeds_for(seed, 1)[0])
+        self._auto.join([request])
+        self._requests[name] = request
+
+    def propose(self, names: Sequence[Hashable], max_tokens: Sequence[int] | None = None) -> Sequence[Draft]:
+        """A draft for each. `max_tokens` are what they may still emit, which bounds the depths."""
+        requests = [*map(self._request, names)]
+        if len({*names}) < len(names) or (max_tokens is not None and len(max_tokens) != len(names)):
+            raise ValueError("names must all differ, and max_tokens must have a number for each")
+        for at, request in enumerate(requests):
+            room = MAX_POSITIONS if max_tokens is None else max_tokens[at]
+            request.room = min(whole_number(f"max_tokens[{at}]", room, 1, 2**63), MAX_POSITIONS)
+        self._drafts = self._auto.propose(requests) if requests else []
+        return self._drafts
+
+    def observe(self, emitted: Sequence[Sequence[int]] | Tensor, logits: Tensor) -> None:
+        """Learns from the step on the last proposal. Prefill chunks may follow its trees, in both arguments.
+
+        Args:
+            emitted: `verify`'s tokens, with or without their padding.
+            logits: those that `verify` was given.
+        """
+        if (drafts := self._drafts) is None:
+            raise RuntimeError("observe must follow propose, before any of those requests is removed")
+        rows = sum(1 + len(draft.tokens) for draft in drafts)
+        if len(emitted) < len(drafts) or logits.dim() != 2 or len(logits) < rows:
+            found = f"got {len(emitted)}, and logits of shape {[*logits.shape]}"
+            raise ValueError(f"the last proposal needs {len(drafts)} runs of tokens and {rows} rows of logits, {found}")
+        self._drafts = None
+        if drafts:
+            runs = emitted.tolist() if isinstance(emitted, Tensor) else emitted
+            runs = [[token for token in run if token >= 0] for run in runs[: len(drafts)]]
+            self._auto.grower.observe(runs, *self._auto.likeliest(logits[:rows]))
+            if len(logits) == rows:  # a step with chunks says nothing of what trees cost
+                self._auto.sizer.record(rows, time.perf_counter() - self._auto.began)
+
+    def remove(self, name: Hashable) -> None:
+        """Forgets a request, and all that was learnt from it."""
+        self._auto.observe_end(self._request(name))
+        del self._requests[name]
+        self._drafts = None
+
+    def _request(self, name: Hashable) -> Request:
+        if name not in self._requests:
+            raise ValueError(f"no request {name!r} has been added")
+        return self._requests[name]
