@@ -1,13 +1,9 @@
 """What `specops train --kind dspark` writes, as `speculators` loads and runs it."""
 
-import json
-import runpy
-
 import pytest
 import torch
 
 from python_tests.decoding.models import VOCABULARY, prompts, tiny, transformers
-from python_tests.peers import loader
 from python_tests.training.networks import BLOCK, REDUCED, block_logprobs, saved_at_random
 
 
@@ -25,14 +21,12 @@ def test_speculators_loads_every_weight_and_predicts_what_the_training_network_d
     model = speculators.SpeculatorModel.from_pretrained(tmp_path, config=config).float()
     assert type(model) is speculators.DSparkDraftModel
     stored, loaded = load_file(tmp_path / "model.safetensors"), model.state_dict()
-    borrowed = ["embed_tokens", "verifier_lm_head", "verifier_norm", *(["lm_head"] if size == VOCABULARY else [])]
+    borrowed = ["embed_tokens", "verifier_lm_head", "verifier_norm", "lm_head"]
     assert loaded.keys() - stored.keys() == {f"{name}.weight" for name in borrowed}
     assert all(torch.equal(loaded[name], each.to(loaded[name].dtype)) for name, each in stored.items())
-    assert size == VOCABULARY or torch.equal(model.d2t + torch.arange(len(model.d2t)), learner.vocab)
 
     model.embed_tokens.weight[:] = target.get_input_embeddings().weight  # it had rounded them
-    if size == VOCABULARY:
-        torch.testing.assert_close(model.lm_head.weight, target.lm_head.weight, rtol=0.01, atol=0)
+    torch.testing.assert_close(model.lm_head.weight, target.lm_head.weight, rtol=0.01, atol=0)
     tokens = torch.tensor(prompts(60))
     states = target(tokens, output_hidden_states=True).hidden_states
     joined = torch.cat([states[layer] for layer in model.target_layer_ids], 2)
@@ -42,19 +36,5 @@ def test_speculators_loads_every_weight_and_predicts_what_the_training_network_d
         hidden, logits, *_ = model._backbone_forward(*arguments, max_anchors=1)
         bias = model.markov_head.block_bias(prev_token_ids=tokens[:, root : root + BLOCK], hidden_states=hidden)
         ours = block_logprobs(learner, tokens[0, : root + 1].tolist(), tokens[0, root + 1 :][:BLOCK].tolist())
-        torch.testing.assert_close(
-            (logits + bias)[0].log_softmax(1), ours, rtol=0, atol=0.06
-        )  # it is stored in bfloat16
-
-
-def test_sglang_takes_the_config_only_with_the_whole_vocabulary(tmp_path):
-    source = runpy.run_path(str(loader.FOLDER / "sglang/srt/configs/speculators.py"))
-
-    def as_sglang_reads(size):
-        saved_at_random(tmp_path, tiny(num_hidden_layers=4), size)
-        config = json.loads((tmp_path / "config.json").read_text())
-        return source["normalize_speculators_qwen3_dense_dspark_config"](config)
-
-    assert as_sglang_reads(VOCABULARY)["target_layer_ids"] == [1, 2]
-    with pytest.raises(ValueError, match="draft_vocab_size"):
-        as_sglang_reads(REDUCED)
+        theirs = (logits + bias)[0].log_softmax(1)[:, learner.vocab]  # so the other tokens have no chance
+        torch.testing.assert_close(theirs, ours, rtol=0, atol=0.06)  # it is stored in bfloat16

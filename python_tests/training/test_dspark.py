@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -204,3 +205,16 @@ def test_the_benchmarks_pruned_trees_take_the_steps_of_whole_ones(tmp_path):
     pruned = specops.Decoder(target, trees.Pruned(drafter, tokens_of(whole))).generate(prompts(4, 9), 24, **options)
     runs = [[step.emitted for result in results for step in result.history] for results in (whole, pruned)]
     assert runs[0] == runs[1] and max(map(len, runs[0])) > 2
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_a_saved_drafter_has_the_whole_vocabulary_and_scores_only_the_trained_tokens(weights, tmp_path):
+    target = tiny(num_hidden_layers=4)
+    trained = saved_at_random(tmp_path, target).vocab.tolist()
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["draft_vocab_size"] == VOCABULARY > len(trained)
+    assert config["transformer_layer_config"]["max_position_embeddings"] == target.config.max_position_embeddings
+    for vocab, expected in (None, trained), (range(30), [token for token in trained if token < 30]):
+        head = specops.load_drafter(tmp_path, target, tree="best", weights=weights, vocab=vocab).head
+        tokens = specops.lm_head_topk(torch.randn(1, 32), head.weight, head.most, **head.options)[0]
+        assert sorted(tokens[0].tolist()) == expected

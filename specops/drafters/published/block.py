@@ -16,7 +16,7 @@ from specops.drafters.published.block_formats import normalise, reaches
 from specops.drafters.published.block_network import BlockNetwork
 from specops.drafters.published.checkpoint import Checkpoint
 from specops.drafters.published.layer import linear
-from specops.drafters.published.vocabulary import ReducedHead
+from specops.drafters.published.vocabulary import ReducedHead, draft_tokens
 from specops.drafters.shapes import Grown
 from specops.ops.candidates import block_tree
 from specops.ops.lm_head import lm_head_topk
@@ -28,6 +28,7 @@ from specops.runtime.transfer import send
 
 TOP_K = {"dflash": 16, "dflash2": 16, "dspark": MAX_CHILDREN}  # DSpark's authors rank the whole vocabulary
 MAX_RANK = 4096  # as in csrc/candidates
+BARRED = -8192.0  # a Markov bias that rules a token out, in any float type
 
 
 class BlockDrafter(PublishedDrafter):
@@ -78,8 +79,11 @@ class DFlashDrafter(BlockDrafter):
         super().__init__(checkpoint, tree=tree, nodes=nodes)
         normalise(checkpoint, kind)
         self.observed_layers = checkpoint.setting("aux_hidden_state_layer_ids")
-        self.network, self.head = BlockNetwork(checkpoint), ReducedHead(checkpoint, vocab)
+        self.network = BlockNetwork(checkpoint)
         block, vocabulary = self.network.block_size, checkpoint.target.architecture.vocabulary
+        has_markov_head = kind == "dspark" and checkpoint.number("markov_rank", 0, MAX_RANK)
+        self.neighbours = _markov_head(checkpoint, vocabulary) if has_markov_head else {}
+        self.head = ReducedHead(checkpoint, vocab, kept=_unbarred(**self.neighbours) if has_markov_head else None)
         self.first_row = 0 if checkpoint.setting("sample_from_anchor", False) else 1  # that predicts the next token
         self.depth = block - self.first_row
         self.masks = [checkpoint.number("mask_token_id", 0, vocabulary - 1)] * (block - 1)
@@ -92,12 +96,9 @@ class DFlashDrafter(BlockDrafter):
         self.softcap = checkpoint.real("final_logit_softcapping", 0)
         top_k = checkpoint.number("selector_top_k", most=MAX_CHILDREN, default=TOP_K[kind]) if top_k is None else top_k
         self.top_k = min(whole_number("top_k", top_k, 1, MAX_CHILDREN), self.head.most)
-        self.neighbours: dict[str, Tensor] = {}
         self.gate_projection: Tensor | None = None
         if kind == "dflash2":
             self._load_selector(checkpoint, vocabulary)
-        elif kind == "dspark" and checkpoint.number("markov_rank", 0, MAX_RANK):
-            self._load_markov_head(checkpoint, vocabulary)
         checkpoint.check_all_used("t2d", "confidence_head.", "verifier_", "mask_embedding")
 
     def _load_selector(self, checkpoint: Checkpoint, vocabulary: int) -> None:
@@ -105,16 +106,6 @@ class DFlashDrafter(BlockDrafter):
         for name in ("predecessor", "successor"):
             self.neighbours[f"{name}s"] = checkpoint.tensor(f"candidate_selector.{name}_codebook", vocabulary, rank)
         self.gate_projection = checkpoint.matrix("candidate_selector.hidden_projection.weight", rank, size)
-
-    def _load_markov_head(self, checkpoint: Checkpoint, vocabulary: int) -> None:
-        if (kind := checkpoint.setting("markov_head_type", "vanilla")) != "vanilla":
-            raise checkpoint.refusal(f"its markov_head_type is {kind!r}, and only 'vanilla' is computed")
-        rank, tokens = checkpoint.number("markov_rank"), self.head.options["token_ids"]
-        successors = checkpoint.tensor("markov_head.markov_w2.weight", len(self.head.weight), rank)
-        if tokens is not None:
-            successors = successors.new_zeros(vocabulary, rank).index_put_((tokens,), successors)
-        predecessors = checkpoint.tensor("markov_head.markov_w1.weight", vocabulary, rank)
-        self.neighbours = {"predecessors": predecessors, "successors": successors}
 
     def hidden_states(self, requests: Sequence[Request]) -> Tensor:
         """`[B, block, H]`. The block's keys lie past the text's, where the next call overwrites them."""
@@ -151,3 +142,20 @@ class DFlashDrafter(BlockDrafter):
             logprobs = (cap * ((logprobs + lse[:, None]) / cap).tanh()).log_softmax(1) + logprobs.logsumexp(1, True)
         gates = {} if self.gate_projection is None else {"gates": linear(hidden, self.gate_projection).view(shape)}
         return tokens.view(shape), logprobs.view(shape), self.neighbours | gates
+
+
+def _markov_head(checkpoint: Checkpoint, vocabulary: int) -> dict[str, Tensor]:
+    if (kind := checkpoint.setting("markov_head_type", "vanilla")) != "vanilla":
+        raise checkpoint.refusal(f"its markov_head_type is {kind!r}, and only 'vanilla' is computed")
+    rank, tokens = checkpoint.number("markov_rank"), draft_tokens(checkpoint)
+    successors = checkpoint.tensor("markov_head.markov_w2.weight", vocabulary if tokens is None else len(tokens), rank)
+    if tokens is not None:
+        successors = successors.new_zeros(vocabulary, rank).index_put_((tokens,), successors)
+    predecessors = checkpoint.tensor("markov_head.markov_w1.weight", vocabulary, rank)
+    return {"predecessors": predecessors, "successors": successors}
+
+
+def _unbarred(predecessors: Tensor, successors: Tensor) -> Tensor | None:
+    """`specops train` bars rare tokens after every token, by a constant last column. The head need not score those."""
+    is_kept = successors[:, -1] > BARRED
+    return is_kept.nonzero()[:, 0] if (predecessors[:, -1] == 1).all() and is_kept.any() and not is_kept.all() else None

@@ -17,30 +17,50 @@ def embeddings_of(checkpoint: Checkpoint, key: str = "embed_tokens.weight") -> T
     return checkpoint.tensor(key, len(borrowed), None) if key in checkpoint else borrowed
 
 
+def draft_tokens(checkpoint: Checkpoint) -> Tensor | None:
+    """The target's token for each row of a head with a `d2t`."""
+    if (offsets := checkpoint.optional("d2t", None)) is None:
+        return None
+    tokens, size = (
+        offsets + torch.arange(len(offsets), device=offsets.device),
+        checkpoint.target.architecture.vocabulary,
+    )
+    if tokens.is_floating_point() or not len(tokens) or tokens.min() < 0 or tokens.max() >= size:
+        raise checkpoint.refusal(f"its d2t must lead to tokens of the target, which has {size}")
+    return tokens
+
+
 class ReducedHead(Head):
     """Row `i` stands for the target's token `i + d2t[i]`. The drafter reads the target's tokens, not rows.
 
     Args:
         vocab: the only tokens to score.
+        kept: the only rows to keep of a head that it borrows from the target.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, vocab: Sequence[int] | Tensor | None = None, key: str = "lm_head.weight"
+        self,
+        checkpoint: Checkpoint,
+        vocab: Sequence[int] | Tensor | None = None,
+        key: str = "lm_head.weight",
+        kept: Tensor | None = None,
     ) -> None:
-        target, tokens, rows = checkpoint.target, None, None
+        target, tokens, rows = checkpoint.target, draft_tokens(checkpoint), None
         size = target.architecture.vocabulary
-        if (offsets := checkpoint.optional("d2t", None)) is not None:
-            tokens = offsets + torch.arange(len(offsets), device=target.device)
-            if tokens.is_floating_point() or not len(tokens) or tokens.min() < 0 or tokens.max() >= size:
-                raise checkpoint.refusal(f"its d2t must lead to tokens of the target, which has {size}")
         if key in checkpoint or tokens is not None:
             count = size if tokens is None else len(tokens)
             weight, bias = checkpoint.matrix(key, count, checkpoint.layer_config.hidden_size), None
         else:
-            weight, bias = checkpoint.rounded(target.head.weight.detach()), target.head.bias
+            weight, bias = target.head.weight.detach(), target.head.bias
+            if kept is not None and checkpoint.weights and weight.dim() == 2:  # then only those rows are rounded
+                weight, bias, tokens = weight[kept], None if bias is None else bias[kept], kept
+            else:
+                rows = kept
+            weight = checkpoint.rounded(weight)
         if vocab is not None:
             own = torch.arange(len(weight), device=target.device) if tokens is None else tokens
-            rows = torch.isin(own, own.new_tensor(token_ids("vocab", vocab, size))).nonzero()[:, 0]
+            rows = torch.arange(len(weight), device=target.device) if rows is None else rows
+            rows = rows[torch.isin(own[rows], own.new_tensor(token_ids("vocab", vocab, size)))]
             if not len(rows):
                 raise ValueError(f"{checkpoint.name} can propose none of the tokens in vocab")
         super().__init__(SimpleNamespace(weight=weight, bias=bias), rows, tokens, {})

@@ -38,10 +38,10 @@ class DSparkLearner(Learner):
     def __init__(self, model: Any, settings: DSparkSettings, name: str) -> None:
         runner = admit(model)
         self.model, self.settings, self.name, self.device = model, settings, name, model.device
-        self.embeddings, self.head = model.get_input_embeddings().weight.detach(), runner.head.weight.detach()
-        self.vocabulary, self.dtype = len(self.head), fastest_type(model.device)
+        self.embeddings, self.head = model.get_input_embeddings().weight.detach(), runner.head
+        self.vocabulary, self.dtype = len(self.head.weight), fastest_type(model.device)
         size = model.config.get_text_config(decoder=True).hidden_size
-        if not self.embeddings.shape == self.head.shape == (self.vocabulary, size):
+        if not self.embeddings.shape == self.head.weight.shape == (self.vocabulary, size):
             raise ValueError(
                 f"DSpark needs embeddings and a head of one shape, as wide as the layers: {name}'s are not"
             )
@@ -95,7 +95,7 @@ class DSparkLearner(Learner):
         return loss.item()
 
     def save(self, folder: Path) -> None:
-        parts = self.vocab, self.target_layers, self.settings.block_size, self.mask_token
+        parts = self.target_layers, self.settings.block_size, self.mask_token
         save_drafter(folder, self.network, self.model, self.name, *parts)
 
     def _cross_entropy(self, logits: Tensor, spans: Spans, rows: Rows) -> Tensor:

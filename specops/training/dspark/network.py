@@ -1,12 +1,13 @@
 """DSpark's network, in coordinates in which it learns fast. `published` multiplies them out to the usual weights."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, linear, scaled_dot_product_attention, silu
+from torch.nn.functional import embedding, linear, pad, scaled_dot_product_attention, silu
 
+from specops.drafters.published.block import BARRED
 from specops.training.dspark.answers import SPAN, WINDOW, Spans
 
 HEAD_DIM, MARKOV_RANK, EPSILON = 64, 256, 1e-6
@@ -14,7 +15,8 @@ ROTARY_BASE = 1000.0  # so that most pairs turn within the window
 MLP_RATIO = 2
 MOST_STRIDE = 4  # between the roots whose deepest rows are trained
 NEAR_PAIRS, NEAR_BIAS, NEAR_GAIN = 6, 2.5, 1.4  # with these in q and k, a head attends mostly to the position before
-HEAD_GAIN, TABLE_GAIN = 2.5, 10.0  # what they multiply learns that much faster
+HEAD_GAIN, MLP_GAIN, TABLE_GAIN = 2.5, 2.0, 10.0  # what they multiply learns that much faster
+LAST_NORM_GAIN = 0.6
 
 
 class Rows(NamedTuple):
@@ -94,30 +96,31 @@ class Layer(nn.Module):
         shapes = {"gate_proj": (size, inner), "up_proj": (size, inner), "down_proj": (inner, size)}
         self.mlp = nn.ModuleDict({name: _linear(*shape) for name, shape in shapes.items()})
 
-    def forward(self, x: Tensor, context: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor, positions: Tensor, mask: Tensor, whitening: Tensor) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), context, positions, mask)
         normed = self.post_attention_layernorm(x)
-        return x + self.mlp["down_proj"](silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed))
+        inner = silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
+        return x + linear(self.mlp["down_proj"](inner), whitening)
 
 
 class Network(nn.Module):
-    """Embeddings and the target's states are scaled to size 1, and the head is the target's, times a learnt matrix.
-
-    With the whole vocabulary it has no such matrix, as the engines then use the target's own head.
+    """Embeddings and the target's states are scaled to size 1. The head is the target's, as SGLang takes no other.
 
     Args:
-        embeddings, head: `[V, H]`, the target's. Neither is trained.
+        embeddings, head: the target's table and its last layer. Neither is trained.
         vocab: the tokens that it scores. `masses` has how common each is.
         state_sizes: the root mean square of each channel of the target's states.
     """
 
     head: Tensor
+    head_bias: Tensor | None
     state_sizes: Tensor
     columns: Tensor
     typical: Tensor
+    whitening: Tensor
 
     def __init__(
-        self, embeddings: Tensor, head: Tensor, vocab: Tensor, masses: Tensor, state_sizes: Tensor, layers: int
+        self, embeddings: Tensor, head: Any, vocab: Tensor, masses: Tensor, state_sizes: Tensor, layers: int
     ) -> None:
         super().__init__()
         size, shares = embeddings.shape[1], (masses.sqrt() / masses.sqrt().sum()).float()
@@ -126,19 +129,19 @@ class Network(nn.Module):
         self.unit = float((shares @ (common - typical).square()).mean().sqrt()) or 1.0
         # Each token's place in `vocab`, or one past its end.
         columns = torch.full((len(embeddings),), len(vocab)).index_copy(0, vocab, torch.arange(len(vocab)))
-        self.is_reduced, head = len(vocab) < len(head), head[vocab].float().cpu()
+        head_bias = None if head.bias is None else head.bias.detach()[vocab].float().cpu()
+        head = head.weight.detach()[vocab].float().cpu()
         head = head - shares @ head  # that shifts all logits alike
-        head = _half_whitened(head, shares) if self.is_reduced else head
         self.head_scale = HEAD_GAIN / (float(shares @ head.square().sum(1)) ** 0.5 or 1.0)
-        fixed = {"head": self.head_scale * head, "state_sizes": state_sizes}
-        for name, tensor in (fixed | {"columns": columns, "typical": typical / self.unit}).items():
+        fixed = {"head": self.head_scale * head, "state_sizes": state_sizes, "whitening": _whitening(head, shares)}
+        fixed |= {"head_bias": head_bias, "columns": columns, "typical": typical / self.unit}
+        for name, tensor in fixed.items():
             self.register_buffer(name, tensor, persistent=False)
 
         self.fc, self.hidden_norm = _linear(len(state_sizes), size), Norm(size)
         self.layers = nn.ModuleList(Layer(size, self.heads) for _ in range(layers))
-        self.norm = Norm(size, 1.0 if self.is_reduced else 0.3)
-        self.out = _linear(size, size, gain=0.1) if self.is_reduced else nn.Identity()
-        rank = min(MARKOV_RANK, size)
+        self.norm = Norm(size, LAST_NORM_GAIN)
+        rank = min(MARKOV_RANK, size) - 1  # the last column bars the other tokens
         # The Markov head's first factor is a function of the embedding, which serves rare tokens too, plus a table.
         self.markov_in, self.markov_out = _linear(size, rank), _linear(rank, size, gain=0.1)
         self.markov_table = nn.Parameter(torch.zeros(len(vocab) + 1, rank))
@@ -160,28 +163,32 @@ class Network(nn.Module):
         mask = rows.seen() & torch.cat([spans.is_text, torch.ones_like(before, dtype=torch.bool)], 1)[:, None, None]
         x = self.embed(before.masked_fill(rows.depths > 0, mask_token)).to(context.dtype)
         for layer in self.layers:
-            x = layer(x, context, positions, mask)
-        bias = self.markov_out(self.markov(before)) * has_markov[..., None]
-        return linear(self.out(self.norm(x)) + bias, self.head)
+            x = layer(x, context, positions, mask, MLP_GAIN * self.whitening)
+        bias = linear(self.markov(before), self.whitening @ self.markov_out.weight) * has_markov[..., None]
+        return linear(self.norm(x) + bias, self.head, self.head_bias)
 
     @torch.no_grad()
     def published(self) -> dict[str, Tensor]:
-        """The same function, as the weights of `speculators`' model."""
-        weights = {name: each for name, each in self.state_dict().items() if not name.startswith(("out.", "markov"))}
+        """The same function, as the weights of `speculators`' model for the whole vocabulary."""
+        weights = {name: each for name, each in self.state_dict().items() if not name.startswith("markov")}
+        weights |= {name: MLP_GAIN * self.whitening @ each for name, each in weights.items() if "down_proj" in name}
         weights |= {name: each * self.unit for name, each in weights.items() if "o_proj" in name or "down_proj" in name}
         every_token = torch.arange(len(self.embeddings), device=self.head.device)
-        if isinstance(self.out, nn.Linear):
-            weights["lm_head.weight"] = self.head @ self.out.weight
-        else:
-            weights["norm.weight"] = self.norm.weight * self.head_scale
+        # The other tokens' logits were never trained. A last row of successors, which they all share, bars them.
+        successors = pad(self.head @ self.whitening @ self.markov_out.weight, (0, 1, 0, 1))
+        successors[-1, -1] = BARRED
         return weights | {
+            "norm.weight": self.norm.weight * self.head_scale,
             "fc.weight": self.fc.weight / self.state_sizes,
-            "markov_head.markov_w1.weight": torch.cat([*map(self.markov, every_token.split(4096))]),
-            "markov_head.markov_w2.weight": self.head @ self.markov_out.weight,
+            "markov_head.markov_w1.weight": pad(
+                torch.cat([*map(self.markov, every_token.split(4096))]), (0, 1), value=1
+            ),
+            "markov_head.markov_w2.weight": successors[self.columns],
         }
 
 
-def _half_whitened(head: Tensor, shares: Tensor) -> Tensor:
-    """It can give the same distributions, and a few common directions no longer swamp the gradient."""
+def _whitening(head: Tensor, shares: Tensor) -> Tensor:
+    """What writes for the head does so through this, so that a few common directions do not swamp the gradient."""
     variances, directions = torch.linalg.eigh(head.T @ (head * shares[:, None]))
-    return head @ (directions * (variances + 0.01 * variances.mean() + 1e-12) ** -0.25) @ directions.T
+    gains = (variances / (variances.mean() + 1e-12) + 0.01) ** -0.25
+    return directions * gains @ directions.T

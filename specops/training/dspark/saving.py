@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from specops._files import replacing
-from specops.runtime.admission import admit
+from specops.runtime.architecture import context_length
 from specops.training.dspark.answers import WINDOW
 from specops.training.dspark.network import EPSILON, HEAD_DIM, MLP_RATIO, ROTARY_BASE, Network
 from specops.training.files import CONFIG, WEIGHTS
 
 SPECULATORS_VERSION = "0.9.0"  # whose format this is
+MOST_POSITIONS = 2**20  # for a target that states no limit. The engines keep a rotation for each
 
 
 def save_drafter(
@@ -22,7 +22,6 @@ def save_drafter(
     network: Network,
     target: Any,
     name: str,
-    vocab: Tensor,
     target_layers: Sequence[int],
     block_size: int,
     mask_token: int,
@@ -30,6 +29,7 @@ def save_drafter(
     from safetensors.torch import save
 
     (vocabulary, size), layers = network.embeddings.shape, len(network.layers)
+    tensors = {key: each.to("cpu", torch.bfloat16).contiguous() for key, each in network.published().items()}
     config = {
         "architectures": ["DSparkDraftModel"],
         "speculators_model_type": "dspark",
@@ -45,8 +45,8 @@ def save_drafter(
         "block_size": block_size,
         "sample_from_anchor": True,
         "mask_token_id": mask_token,
-        "draft_vocab_size": len(vocab),
-        "markov_rank": network.markov_table.shape[1],
+        "draft_vocab_size": vocabulary,
+        "markov_rank": len(tensors["markov_head.markov_w1.weight"][0]),
         "markov_head_type": "vanilla",
         "enable_confidence_head": False,
         "confidence_head_with_markov": False,
@@ -63,16 +63,13 @@ def save_drafter(
             "head_dim": HEAD_DIM,
             "attention_bias": True,
             "rms_norm_eps": EPSILON,
-            "max_position_embeddings": admit(target).positions,
+            "max_position_embeddings": min(context_length(target.config), MOST_POSITIONS),
             "rope_parameters": {"rope_type": "default", "rope_theta": ROTARY_BASE},
             "layer_types": ["sliding_attention"] * layers,
             "use_sliding_window": True,
             "sliding_window": WINDOW,
         },
     }
-    tensors = {key: each.to("cpu", torch.bfloat16).contiguous() for key, each in network.published().items()}
-    if network.is_reduced:
-        tensors |= {"d2t": vocab - torch.arange(len(vocab)), "t2d": network.columns.cpu() < len(vocab)}
     with replacing(folder / CONFIG) as file:
         file.write(f"{json.dumps(config, indent=2)}\n".encode())
     with replacing(folder / WEIGHTS) as file:
