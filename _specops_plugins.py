@@ -13,7 +13,7 @@ def sglang() -> None:
     try:
         _install("sglang")
     except Exception as error:  # SGLang would log this, and serve without the plugin
-        raise SystemExit(f"{type(error).__name__}: {error}") from error
+        raise SystemExit(f"The specops plugin stops SGLang. {type(error).__name__}: {error}") from error
 
 
 def _install(engine: str) -> None:

@@ -32,8 +32,9 @@ class Llama:
         self.weights.setdefault("lm_head.weight", self.weights["model.embed_tokens.weight"])
         self.dtype = torch.float32 if device == "cpu" else self.weights["lm_head.weight"].dtype
         self.dim = dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-        self.frequencies = (rope | config)["rope_theta"] ** -(torch.arange(0, dim, 2, device=device) / dim)
-        shape = config["num_hidden_layers"], 2, pages, PAGE, config["num_key_value_heads"], dim
+        self.frequencies = (rope | config).get("rope_theta", 1e4) ** -(torch.arange(0, dim, 2, device=device) / dim)
+        heads = len(self.weights["model.layers.0.self_attn.k_proj.weight"]) // dim
+        shape = config["num_hidden_layers"], 2, pages, PAGE, heads, dim
         self.caches = torch.empty(shape, dtype=self.dtype, device=device)
 
     def linear(self, x: Tensor, name: str) -> Tensor:
@@ -86,8 +87,11 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """At any time, also while others run."""
-        if not request.prompt or request.max_tokens < 1 or request.pages_needed > self.pages:
-            raise ValueError("a request needs a prompt and a new token, and must fit in the cache")
+        is_known = all(0 <= token < self.model.config["vocab_size"] for token in request.prompt)
+        if not (request.prompt and is_known and request.max_tokens > 0 and 0 <= request.temperature < 1e6):
+            raise ValueError("a request needs a prompt of the model's tokens, a new token and a temperature from 0")
+        if request.pages_needed > self.pages:
+            raise ValueError(f"the request needs {request.pages_needed} pages, and the cache has {self.pages}")
         self.waiting.append(request)
 
     def run(self) -> Iterator[Request]:
@@ -99,6 +103,8 @@ class Engine:
         while self.waiting and self.waiting[0].pages_needed <= len(self.free):
             self.running.append(request := self.waiting.popleft())
             request.pages = [self.free.pop() for _ in range(request.pages_needed)]
+        if not self.running:
+            return []
         decoding = [each for each in self.running if each.output]
         batch = decoding + [each for each in self.running if not each.output][:1]  # and one chunk of a prompt
         rooms = [each.max_tokens - len(each.output) for each in batch]

@@ -1,4 +1,4 @@
-"""Written for vLLM 0.35.0, which has no trees."""
+"""Written for vLLM 0.36, which has no trees."""
 
 from functools import partial
 from types import SimpleNamespace

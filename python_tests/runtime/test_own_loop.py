@@ -16,11 +16,13 @@ def test_trees_chunks_and_lone_roots_are_packed_together():
     drafts = [Draft.from_paths([[1], [2, 3], [2]]), Draft(), Draft(), Draft([4])]
     trees = pack_trees([[5], [6] * 40, [7], [8]], drafts, [9, 2, 0, 1])
     assert trees.tokens.tolist() == [5, 1, 2, 3, *[6] * 40, 7, 8, 4]
-    assert trees.parents.tolist() == [-1, 0, 0, 2, *range(-1, 39), -1, -1, 0]
+    assert trees.parents.tolist() == [-1, 0, 0, 2, *[-2] * 40, -1, -1, 0]
     assert trees.cu_nodes.tolist() == [0, 4, 44, 45, 47] and trees.chain.tolist() == [0, 1, 0, 0]
     assert trees.positions.tolist() == [9, 10, 10, 11, *range(2, 42), 0, 1, 2]
     assert trees.mask[:, 0].tolist() == [1, 3, 5, 13, *[0] * 40, 1, 1, 3] and trees.mask.shape[1] == 1
     assert trees.scored.tolist() == [0, 1, 2, 3, 43, 44, 45, 46] and trees.max_len == 3
+    forgetful = specops.verify(torch.zeros(47, 9), trees.tokens, trees.parents, trees.cu_nodes, trees.max_len)
+    assert forgetful[3].tolist() == [0, -2, 0, 0]
     unpacked = Draft.unpack(trees.tokens, trees.parents, trees.cu_nodes)[0]
     assert unpacked == drafts[0] == Draft([1, 2, 3], [-1, -1, 1])
 
@@ -64,6 +66,17 @@ def test_lookups_draft_without_transformers():
     assert done.stdout == "[[2, 3, 4, -1, -1]] 5 False\n", done.stderr
 
 
+def test_a_request_removed_during_a_step_costs_the_others_nothing():
+    drafter = LookupDrafter()
+    for name in "ab":
+        drafter.add(name, [5, 6, 7] * 4 + [5])
+    rows = sum(1 + len(draft.tokens) for draft in drafter.propose("ab"))
+    drafter.remove("a")
+    drafter.observe([[6], [6, 7]], torch.zeros(rows, 8))
+    drafter.add("a", [1])
+    assert drafter.propose("b")[0].tokens[0] == 5 and len(drafter._auto.sequences) == 2
+
+
 def test_the_lookup_drafter_names_what_is_wrong():
     drafter = LookupDrafter()
     drafter.add(0, [1, 2, 1])
@@ -98,7 +111,7 @@ def test_the_example_engine_gives_transformers_tokens_and_a_seeds_text(model, tm
     ended = [each for _ in range(5) for each in running.step()]
     running.add(requests[-1])
     assert {*ended, *running.run()} == {*requests} and sorted(running.free) == [*range(24)]
-    assert max(longest) > 1
+    assert max(longest) > 1 and running.step() == []
 
     for at, request in enumerate(requests):
         if request.temperature:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from specops._checks import token_ids, whole_number
+from specops._checks import for_each_prompt, token_ids, whole_number
 from specops._library import MAX_POSITIONS, MAX_VOCABULARY
 from specops.controllers._limits import Limits
 from specops.drafters.auto import AutoDrafter
@@ -35,12 +35,13 @@ class LookupDrafter:
         self._requests: dict[Hashable, Request] = {}
         self._numbers = itertools.count()
         self._drafts: Sequence[Draft] | None = None  # until they are observed
+        self._removed: list[Request] = []  # since those were proposed, whose trees may be theirs
 
     def add(self, name: Hashable, tokens: Sequence[int], temperature: float = 0.0, seed: int = 0) -> None:
         """Starts a request, from its prompt and its first new token. Give it the temperature and seed of `verify`."""
         if name in self._requests:
             raise ValueError(f"the request {name!r} has been added already")
-        text, sampling = token_ids("tokens", tokens, MAX_VOCABULARY), SamplingParams(temperature=temperature)
+        text, sampling = token_ids("tokens", tokens, MAX_VOCABULARY), SamplingParams(temperature=float(temperature))
         request = Request(next(self._numbers), text, len(text) - 1, MAX_POSITIONS, sampling, seeds_for(seed, 1)[0])
         self._auto.join([request])
         self._requests[name] = request
@@ -48,11 +49,12 @@ class LookupDrafter:
     def propose(self, names: Sequence[Hashable], max_tokens: Sequence[int] | None = None) -> Sequence[Draft]:
         """A draft for each. `max_tokens` are what they may still emit, which bounds the depths."""
         requests = [*map(self._request, names)]
-        if len({*names}) < len(names) or (max_tokens is not None and len(max_tokens) != len(names)):
-            raise ValueError("names must all differ, and max_tokens must have a number for each")
-        for at, request in enumerate(requests):
-            room = MAX_POSITIONS if max_tokens is None else max_tokens[at]
-            request.room = min(whole_number(f"max_tokens[{at}]", room, 1, 2**63), MAX_POSITIONS)
+        if len({*names}) < len(names):
+            raise ValueError("names must all differ")
+        rooms = for_each_prompt("max_tokens", "number", MAX_POSITIONS if max_tokens is None else max_tokens, len(names))
+        for request, room in zip(requests, rooms, strict=True):
+            request.room = min(max(whole_number("max_tokens", room, 0, 2**63), 1), MAX_POSITIONS)
+        self._end_step()
         self._drafts = self._auto.propose(requests) if requests else []
         return self._drafts
 
@@ -64,24 +66,30 @@ class LookupDrafter:
             logits: those that `verify` was given.
         """
         if (drafts := self._drafts) is None:
-            raise RuntimeError("observe must follow propose, before any of those requests is removed")
-        rows = sum(1 + len(draft.tokens) for draft in drafts)
+            raise RuntimeError("observe must follow propose, once")
+        logits, rows = torch.as_tensor(logits), sum(1 + len(draft.tokens) for draft in drafts)
         if len(emitted) < len(drafts) or logits.dim() != 2 or len(logits) < rows:
             found = f"got {len(emitted)}, and logits of shape {[*logits.shape]}"
             raise ValueError(f"the last proposal needs {len(drafts)} runs of tokens and {rows} rows of logits, {found}")
-        self._drafts = None
         if drafts:
             runs = emitted.tolist() if isinstance(emitted, Tensor) else emitted
             runs = [[token for token in run if token >= 0] for run in runs[: len(drafts)]]
             self._auto.grower.observe(runs, *self._auto.likeliest(logits[:rows]))
             if len(logits) == rows:  # a step with chunks says nothing of what trees cost
                 self._auto.sizer.record(rows, time.perf_counter() - self._auto.began)
+        self._end_step()
 
     def remove(self, name: Hashable) -> None:
-        """Forgets a request, and all that was learnt from it."""
-        self._auto.observe_end(self._request(name))
+        """Forgets a request, and all that was learnt from it. During a step, `observe` still takes its rows."""
+        self._removed.append(self._request(name))
         del self._requests[name]
+        if self._drafts is None:
+            self._end_step()
+
+    def _end_step(self) -> None:
         self._drafts = None
+        while self._removed:
+            self._auto.observe_end(self._removed.pop())
 
     def _request(self, name: Hashable) -> Request:
         if name not in self._requests:

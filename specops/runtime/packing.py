@@ -13,6 +13,8 @@ from specops.ops.tree import tree_mask
 from specops.runtime.draft import MAX_NODES, Draft, packed
 from specops.runtime.transfer import send
 
+NO_PARENT = -2  # for a chunk's rows: `verify` then reports a malformed tree if it is not given `chain`
+
 
 class Trees(NamedTuple):
     """The arguments of a step's ops, under their names there."""
@@ -52,8 +54,8 @@ def pack_trees(
     scored: list[int] = []
     max_nodes = max_len = 1
     for (_, above), prefix, is_chunk in zip(trees, prefixes, chain, strict=True):
-        depths = [0]
-        for parent in above[1:]:
+        depths = [*range(len(above))] if is_chunk else [0]
+        for parent in above[len(depths) :]:
             depths.append(depths[parent] + 1)
         scored += range(len(positions), len(positions) + len(depths))[-1 if is_chunk else 0 :]
         positions += [prefix + depth for depth in depths]
@@ -76,7 +78,7 @@ def _tree(at: int, unread: Sequence[int], draft: Draft) -> tuple[list[int], list
     if not own:
         raise ValueError(f"unread[{at}] must hold a token: the last one emitted is not in the cache yet")
     if not len(draft.tokens):
-        return own, [*range(-1, len(own) - 1)]
+        return own, [-1] if len(own) == 1 else [NO_PARENT] * len(own)
     if len(own) > 1:
         raise ValueError(f"unread[{at}] is a prefill chunk of {len(own)} tokens, so drafts[{at}] must be empty")
     whole_number(f"the number of tokens in drafts[{at}]", len(draft.tokens), 0, MAX_NODES - 1)

@@ -42,8 +42,7 @@ def _verify(
         float64_noise=sampler.use_fp64_gumbel,
         trace_replay=sampler.trace_replay_state is not None,
         sampling_masks=sampler.return_sampling_mask,
-        processed_logprobs=sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES
-        and sampler.get_logprobs_dims(idx_mapping_np) is not None,
+        processed_logprobs=sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES,
     )
     controls = _controls(sampler, idx_mapping_np) if sampler.may_mask_logits[idx_mapping_np].any() else {}
     sampled, num_sampled = verify_chains(
