@@ -32,7 +32,7 @@ class PublishedDrafter(Drafter):
     """A subclass sets `observed_layers` and `depth`, and writes `candidates`."""
 
     depth: int  # the most levels that it drafts
-    reads_only_last = False  # of the target's states, as it has no cache to fill
+    reach = MAX_POSITIONS  # how many of the target's last states a draft depends on
 
     def __init__(self, checkpoint: Checkpoint, *, tree: str = "best", nodes: int | None = None) -> None:
         self.name, self.tree, self.device = checkpoint.name, tree, checkpoint.target.device
@@ -87,15 +87,13 @@ class PublishedDrafter(Drafter):
 
     def note_unread(self, requests: Sequence[Request], states: Sequence[Tensor]) -> None:
         for request, rows in zip(requests, states, strict=True):
-            if self.reads_only_last:
-                self._unread[request.index] = len(request.tokens) - 2, rows[-1:].clone()
-                continue
             first = len(request.tokens) - 1 - len(rows)
             start, earlier = self._unread.get(request.index, (first, rows))
-            is_after = start < first
-            self._unread[request.index] = (
-                (start, torch.cat([earlier[: first - start], rows])) if is_after else (first, rows)
-            )
+            if start < first:
+                first, rows = start, torch.cat([earlier[: first - start], rows])
+            if len(rows) > self.reach:
+                first, rows = first + len(rows) - self.reach, rows[-self.reach :].clone()
+            self._unread[request.index] = first, rows
 
     def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:
         raise ValueError(f"{self.name} cannot draft for a draft model: give it to a Decoder directly")

@@ -92,6 +92,7 @@ class DFlashDrafter(BlockDrafter):
             (reach.is_causal, torch.tensor(reach.windows, device=self.device) if reach.windows else None)
             for reach in reaches(checkpoint, block)
         ]
+        self.reach = max(MAX_POSITIONS if windows is None else int(windows.max()) for _, windows in self.reaches)
         self.multiplier = checkpoint.real("output_multiplier", 1) * checkpoint.real("logit_scale", 1)
         self.softcap = checkpoint.real("final_logit_softcapping", 0)
         top_k = checkpoint.number("selector_top_k", most=MAX_CHILDREN, default=TOP_K[kind]) if top_k is None else top_k

@@ -24,7 +24,7 @@ KINDS = ("full_attention", "sliding_attention")
 
 
 class Gemma4Assistant(SerialDrafter):
-    observed_layers, uses_session, reads_only_last = (-1,), True, True
+    observed_layers, uses_session, reach = (-1,), True, 1
 
     def __init__(self, checkpoint: Checkpoint, *, vocab: Sequence[int] | Tensor | None = None, **options: Any) -> None:
         super().__init__(checkpoint, **options)

@@ -21,7 +21,7 @@ TOP_K = 16  # candidates at each depth
 
 
 class Medusa(BlockDrafter):
-    observed_layers, reads_only_last = (-1,), True
+    observed_layers, reach = (-1,), 1
 
     def __init__(self, checkpoint: Checkpoint, *, vocab: Sequence[int] | Tensor | None = None, **options: Any) -> None:
         super().__init__(checkpoint, **options)
