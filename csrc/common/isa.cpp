@@ -9,6 +9,8 @@
 #include <sys/auxv.h>
 #endif
 
+#include "common/refusal.h"
+
 namespace specops {
 namespace {
 
@@ -83,12 +85,12 @@ Isa active_isa() {
   if (chosen < 0) {
     const char* variable = std::getenv("SPECOPS_ISA");
     const std::string name = variable ? variable : "";
-    if (find("") < 0) throw std::invalid_argument("specops: this build is for another CPU. Rebuild it here");
+    if (find("") < 0) throw_invalid_argument("specops: this build is for another CPU. Rebuild it here");
     if (find(name) < 0) {
       std::string known;
       for (const char* other : kNames) known += find(other) < 0 ? "" : std::string(" ") + other;
-      throw std::invalid_argument("specops: SPECOPS_ISA must be one that this CPU and build have (" + known.substr(1) +
-                                  "), got '" + name + "'");
+      throw_invalid_argument("specops: SPECOPS_ISA must be one that this CPU and build have (" + known.substr(1) +
+                             "), got '" + name + "'");
     }
     chosen = find(name);
   }

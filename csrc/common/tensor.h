@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/refusal.h"
 #include "common/views.h"
 
 struct AtenTensorOpaque;
@@ -18,7 +19,7 @@ template <class... Parts>
   std::ostringstream text;
   text << "specops." << op << ": ";
   (text << ... << parts);
-  throw std::invalid_argument(text.str());
+  throw_invalid_argument(text.str());
 }
 
 struct Device {

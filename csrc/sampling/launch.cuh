@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <vector>
 
+#include "common/refusal.h"
 #include "sampling/slice.cuh"
 
 namespace specops {
@@ -14,7 +15,7 @@ inline int largest_team_allowed() {
   for (int size = 1; size <= kMaxTeamSize; size *= 2) {
     if (std::to_string(size) == given) return size;
   }
-  throw std::invalid_argument(std::string("specops: SPECOPS_MAX_CLUSTER must be 1, 2, 4, 8 or 16, got ") + given);
+  throw_invalid_argument(std::string("specops: SPECOPS_MAX_CLUSTER must be 1, 2, 4, 8 or 16, got ") + given);
 }
 
 // What the current device allows a kernel. The driver is asked each question once a thread.

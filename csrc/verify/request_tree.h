@@ -12,14 +12,14 @@ struct RequestNodes {
   SPECOPS_RULE RequestNodes(const Verify& args, int64_t request)
       : args(args), request(int(request)), slot(args.sampler.slot(request)) {
     const Span span = slot < 0 ? Span{0, 0, true} : args.batch.span(request);
-    const int skipped = span.count && args.chain(request) ? int(span.count) - 1 : 0;  // its last row is a lone root
-    begin = int(span.begin) + skipped;
-    count = int(span.count) - skipped;
+    begin = int(span.begin);
+    count = int(span.count);
+    if (count > 1 && args.chain(request)) begin += count - 1, count = 1;  // its last row is a lone root
     valid = span.valid && slot < args.sampler.slot_count;
   }
 
   // The root's index in the request, for one with nodes. It is worked out anew, which saves a GPU a register.
-  SPECOPS_RULE int root() const { return args.chain(request) ? begin - int(args.batch.cu_nodes(request)) : 0; }
+  SPECOPS_RULE int root() const { return begin - int(args.batch.cu_nodes(request)); }
   SPECOPS_RULE int64_t parent(int64_t node) const { return args.parents(begin + node); }
   SPECOPS_RULE int64_t token(int64_t node) const { return args.tokens(begin + node); }
 
@@ -47,7 +47,7 @@ struct RequestNodes {
   }
 
   SPECOPS_RULE uint64_t key(int depth, Purpose purpose, int node) const {
-    return stream_key(args.sampler.seeds(slot), uint64_t(args.positions(request)) + root() + depth, purpose, node);
+    return stream_key(args.sampler.seeds(slot), uint64_t(args.positions(request)) + depth, purpose, node);
   }
 
   SPECOPS_RULE double coin(int node) const { return uniform(key(0, Purpose::accept, node)); }
@@ -61,9 +61,9 @@ template <class Rows>
 class RequestTree : public RequestNodes {
  public:
   SPECOPS_RULE RequestTree(const Verify& args, int64_t request) : RequestNodes(args, request) {
-    const bool is_tree = !args.chain(request);
-    valid = valid && count <= kMaxNodes && !(is_tree && any_node([&](int node) { return is_malformed(node); }));
-    drawn = valid && is_tree && count > 0 && args.drawn != Drawn::fixed && !args.sampler.is_greedy(slot) &&
+    valid = valid && count <= kMaxNodes && !any_node([&](int node) { return is_malformed(node); });
+    valid = valid || (count == 1 && slot < args.sampler.slot_count && args.chain(request));  // its parents are junk
+    drawn = valid && count > 1 && args.drawn != Drawn::fixed && !args.sampler.is_greedy(slot) &&
             any_node([&](int node) { return parent(node) >= 0 && has_draft(parent(node)); });
   }
 

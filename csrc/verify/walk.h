@@ -43,8 +43,9 @@ class Walk {
       const bool tests = tree_.drawn && has_children(node_, depth_) && (kTraversal || tree_.has_draft(node_));
       const Filtered filtered = apply_filters(sampler, rows_, tree_.slot, peak, !tests);
       if (tests) return test_children(filtered.law, place.bans_stops);
-      token = sample(rows_, filtered,
-                     tree_.drawn ? tree_.key(0, Purpose::emit, node_) : tree_.key(depth_, Purpose::fixed, 0));
+      token = sample(
+          rows_, filtered,
+          tree_.drawn ? tree_.key(0, Purpose::emit, node_) : tree_.key(tree_.root() + depth_, Purpose::fixed, 0));
     }
     return {token, tree_.child_holding(node_, token)};
   }
@@ -112,7 +113,7 @@ class Walk {
                           : Rows::first_where(0, sampler.stop_count, stops) < sampler.stop_count ? kStopped
                           : k + 1 >= limit()                                                     ? kAtLimit
                                                                                                  : kGoOn;
-    if (rows_.writes()) write(k, tree_.root() + node, token);
+    if (rows_.writes()) write(k, node, token);
     if (status != kGoOn || is_last || k + 1 == args_.max_len) finish(k + (status != kUnusableRow), status);
     return goes_on();
   }
@@ -121,6 +122,7 @@ class Walk {
     node_ = -1;
     if (!rows_.writes()) return;
     for (int k = length; k < args_.max_len; ++k) write(k, -1, -1);
+    if (length) args_.out_path[int64_t(tree_.request) * args_.max_len] = tree_.root();  // not 0 in a chunk
     args_.out_lengths[tree_.request] = length;
     args_.out_status[tree_.request] = status;
   }

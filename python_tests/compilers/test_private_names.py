@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from python_tests.compilers import first_use
-from python_tests.forking import ROOT, Python
+from python_tests.forking import Python
+from specops.ops import _table
 from specops.ops._compiler import overlaps
 
 EAGER_CALLS = """
@@ -69,8 +70,8 @@ def test_the_search_finds_each_way_to_a_private_name(source):
 def test_what_importing_and_eager_calls_load_has_no_private_name(python):
     listing = "print(*(m.__file__ for n, m in sys.modules.items() if n.partition('.')[0] == 'specops'), sep='\\n')"
     paths = python("-c", f"import sys, torch, specops\n{EAGER_CALLS}{listing}").splitlines()
-    assert str(ROOT / "specops/ops/_table.py") in paths
-    paths += map(str, ROOT.glob("specops/_triton/*.py"))  # which eager calls load on a GPU
+    assert _table.__file__ in paths
+    paths += map(str, Path(_table.__file__).parents[1].glob("_triton/*.py"))  # which eager calls load on a GPU
     assert {path: found for path in paths if (found := list(private_names(Path(path).read_text())))} == {}
 
 
