@@ -1,13 +1,14 @@
 """A drafter's candidates with lookups, under a clock of our own."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import specops
 from python_tests.decoding.models import VOCABULARY, Recorder, greedy, paths_of, prompts, tiny, tokens_of
-from specops.drafters import Corpus, retrieval
+from specops.drafters import Corpus, auto, retrieval
 from specops.drafters.base import NoDrafter
 from specops.drafters.published import merging
 from specops.drafters.shapes import Grown
@@ -88,6 +89,7 @@ def timed(monkeypatch):
 
         network.candidates = slow_candidates
         monkeypatch.setattr(merging, "perf_counter", lambda: now[0])
+        monkeypatch.setattr(auto, "time", SimpleNamespace(perf_counter=lambda: now[0]))  # for the steps of a rest
         return decoded(Timed(network))
 
     return run
@@ -115,11 +117,20 @@ def test_a_rest_grows_with_each_loss_and_ends_with_a_gain_or_half_the_batch():
     assert rest.goes_on(3) and not rest.goes_on(2)
 
 
+@pytest.mark.parametrize(("batch", "rests"), [(4, False), (8, True)])
+def test_where_rows_are_dear_the_network_starts_with_a_rest(batch, rests):
+    model, answer = model_and_answer()
+    decoder = specops.Decoder(model, merging.WithLookups(network := Foresight(0.5)))
+    results = decoder.generate([PROMPT] * batch, 4)
+    assert (network.calls == 0) == rests and all(each.tokens == answer[:4] for each in results)
+
+
 def test_a_joining_request_ends_a_rest_only_if_no_other_is_running():
     drafter = merging.WithLookups(network := Foresight(0.5))
     first, second, third = (specops.Request(index, PROMPT.copy(), len(PROMPT), 9) for index in range(3))
     drafter.attach(specops.Session(model_and_answer()[0]))
     drafter.start([first])
+    drafter._rest = merging.Rest()
     drafter._rest.steps_left = 99
     drafter.join([second])
     drafter.propose([first, second])

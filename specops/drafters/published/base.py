@@ -91,8 +91,8 @@ class PublishedDrafter(Drafter):
             start, earlier = self._unread.get(request.index, (first, rows))
             if start < first:
                 first, rows = start, torch.cat([earlier[: first - start], rows])
-            if len(rows) > self.reach:
-                first, rows = first + len(rows) - self.reach, rows[-self.reach :].clone()
+            if (extra := len(rows) - self.reach) > 0:  # a view would keep a whole prompt's states
+                first, rows = first + extra, rows[extra:].clone() if extra > self.reach else rows[extra:]
             self._unread[request.index] = first, rows
 
     def observe_rollback(self, requests: Sequence[Request], kept: Sequence[int]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from specops.controllers._base import Controller
 from specops.drafters.auto import AutoDrafter
-from specops.drafters.base import Drafter, Wrapper, check_running, depths_for
+from specops.drafters.base import Drafter, Wrapper, check_running, depths_for, propose_under
 from specops.drafters.published.base import within
 from specops.ops.candidates import tree_merge, tree_select
 from specops.runtime import graphs
@@ -24,6 +24,7 @@ from specops.runtime.transfer import send, start_receiving
 MOST_SIZED_NODES = 64
 TRIAL_STEPS = 8
 RESTS = (0, 12, 64, 256)  # in steps, by the trials in a row in which the network has lost time
+DEAR_ROW = 0.5  # in tokens. Few nodes are likelier than that, so the network starts with a rest
 
 Candidates = tuple[Tensor, Tensor, Tensor]  # scores, tokens and parents
 
@@ -34,6 +35,11 @@ class Rest:
     def __init__(self) -> None:
         self.trial: list[tuple[float, float]] = []
         self.losses = self.steps_left = self.roots = 0
+
+    def start(self, roots: int, row_price: float) -> None:
+        """A short job could not win back what a trial loses."""
+        if row_price > DEAR_ROW:
+            self.losses, self.steps_left, self.roots = 2, RESTS[2], roots
 
     def record(self, roots: int, saved: float, taken: float) -> None:
         self.trial.append((saved, taken))
@@ -72,7 +78,8 @@ class WithLookups(Wrapper):
         self.lookups.start(requests)
         self._logits: Tensor | None = None
         self._last_scores: Tensor | None = None  # on their way from a GPU
-        self._rest, self._running = Rest(), {request.index: request for request in requests}
+        self._running = {request.index: request for request in requests}
+        self._rest: Rest | None = None  # until the first step
         self._drafts: Sequence[Draft] = ()
 
     def join(self, requests: Sequence[Request]) -> None:
@@ -80,7 +87,7 @@ class WithLookups(Wrapper):
         self.lookups.join(requests)
         # Ended texts must not show in their speed. Running ones do anyway, as they share each step.
         if not self._running and any(request.group is not None for request in requests):
-            self._rest = Rest()
+            self._rest = None
         self._running |= {request.index: request for request in requests}
 
     def observe_end(self, request: Request) -> None:
@@ -91,6 +98,14 @@ class WithLookups(Wrapper):
     def propose(self, requests: Sequence[Request]) -> Sequence[Draft]:
         check_running(self._running, requests)
         self._requests, self._began, roots = requests, perf_counter(), len(requests)
+        if self._rest is None:
+            self._rest, self._is_resting = Rest(), False
+            if self.nodes is None and self.device.type not in graphs.DEVICES:
+                self._rest.start(roots, self.sizer.cost(2 * roots) / self.sizer.cost(roots) - 1)
+        is_too_late = self._is_resting and max(request.room for request in requests) <= TRIAL_STEPS  # to catch up
+        self._is_resting = self._rest.goes_on(roots) or is_too_late
+        if self._is_resting:
+            return propose_under(self.lookups, requests, self.limits, ())
         most, depths = self.sizer.most_rows(roots), depths_for(requests, self.limits)
         nodes = min(self.nodes or min(most - roots + 1, 4 * most // roots, MOST_SIZED_NODES), self.limits.nodes)
         found = [
@@ -98,7 +113,7 @@ class WithLookups(Wrapper):
             for request, depth in zip(requests, depths, strict=True)
         ]
         merged, asked = _as_candidates(found, self.device), perf_counter()
-        if depth := 0 if self._rest.goes_on(roots) else min(self.drafter.depth, nodes - 1, max(depths)):
+        if depth := min(self.drafter.depth, nodes - 1, max(depths)):
             grown = self.drafter.candidates(requests, depth, nodes)
             merged = _merge((within(grown, depths, depth), grown.tokens, grown.parents), merged)
         budget, self._rows = self.limits.budget, 0
@@ -106,14 +121,25 @@ class WithLookups(Wrapper):
             nodes = min(nodes, self._nodes_by_last_step(merged[0], most))
             self._rows = roots * nodes  # on a GPU, smaller trees are padded
         elif self.nodes is None:
+            worths = self._worths(requests, merged[0])
+            merged = merged[0] + torch.tensor(worths).log()[:, None], *merged[1:]
             chances, drafted = _chances(merged[0])[: min(most - roots, budget)], perf_counter()
             budget, self._began = self.sizer.choose(roots, chances, drafted - self._began), drafted
-            if depth:
-                self._judge(found, chances[:budget], drafted - asked)
+            if depth and self.sizer.rate:
+                alone = [
+                    worth * each for worth, draft in zip(worths, found, strict=True) for each in draft.values or ()
+                ]
+                self._rest.record(roots, self._seconds_saved(roots, alone, chances[:budget]), drafted - asked)
         self._drafts = (
             DeviceDrafts(*tree_select(*merged, nodes, batch_budget=budget)[:3]) if budget else [Draft()] * roots
         )
         return self._drafts
+
+    def _worths(self, requests: Sequence[Request], scores: Tensor) -> list[float]:
+        if len(requests) == 1 or not requests[0].is_last_wave:
+            return [1.0] * len(requests)
+        chances = [math.exp(max(row[1:], default=-math.inf)) for row in scores.tolist()]
+        return self.sizer.worths([request.room for request in requests], chances)
 
     def _nodes_by_last_step(self, scores: Tensor, most: int) -> int:
         """The host must not wait for this step's scores."""
@@ -121,16 +147,14 @@ class WithLookups(Wrapper):
         count = most - roots if last is None else self.sizer.choose(roots, _chances(last)[: most - roots])
         return 1 + count // roots
 
-    def _judge(self, found: Sequence[Draft], chosen: Sequence[float], seconds: float) -> None:
-        """Sets the time that the network took against what its nodes are worth, beyond the lookups' and their rows."""
-        sizer, roots = self.sizer, len(found)
-        if not sizer.rate:
-            return
+    def _seconds_saved(self, roots: int, alone: Sequence[float], chosen: Sequence[float]) -> float:
+        """What the network's nodes are worth, beyond the lookups' and their rows."""
+        sizer = self.sizer
         row_seconds = (sizer.cost(roots + len(chosen)) - sizer.cost(roots)) / max(len(chosen), 1)
         row_price = sizer.rate * row_seconds  # in tokens
-        alone = sorted((chance for draft in found for chance in draft.values or ()), reverse=True)[: len(chosen)]
+        alone = sorted(alone, reverse=True)[: len(chosen)]
         gain = sum(chance - max(other, row_price) for chance, other in zip_longest(chosen, alone, fillvalue=0.0))
-        self._rest.record(roots, gain / sizer.rate, seconds)
+        return gain / sizer.rate
 
     def prefetch(self, logits: Tensor) -> None:
         self._logits = logits
@@ -141,6 +165,8 @@ class WithLookups(Wrapper):
 
     def observe(self, emitted: Sequence[Sequence[int]], logits: Tensor) -> None:
         shown, self._logits = logits if self._logits is None else self._logits, None
+        if self._is_resting:
+            return self.lookups.observe(emitted, logits)
         tokens, shares = self.lookups.likeliest(shown)
         firsts = [*accumulate((1 + len(draft.tokens) for draft in self._drafts), initial=0)]
         rows = [[first + node for node in path] for first, path in zip(firsts, self._paths, strict=False)]
