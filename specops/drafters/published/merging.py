@@ -59,6 +59,7 @@ class WithLookups(Wrapper):
     """The drafter has a `depth` and `candidates`, as a `PublishedDrafter` does. `nodes` fixes each tree's size."""
 
     drafter: Any
+    _is_resting = False  # in this step, which is then the lookups' alone
 
     def __init__(self, drafter: Drafter, nodes: int | None = None) -> None:
         super().__init__(drafter)
