@@ -28,7 +28,7 @@ from specops.adapters.plugins import SGLANG
 
 VOCABULARY, ALL = 12, 1 << 30
 GREEDY, DEFAULT = (1.0, 1, 1.0, 0.0), (1.0, ALL, 1.0, 0.0)  # temperature, top-k, top-p and min-p
-SAMPLED = [DEFAULT, (0.7, 5, 0.8, 0.0), (1.5, ALL, 0.9, 0.2), GREEDY]
+SAMPLED = [DEFAULT, (0.7, 5, 0.8, 0.0), (2.0, 3, 0.6, 0.2), GREEDY]  # in the third, the order of the filters matters
 CHAIN, TREE = (1, 3, 4), (4, 5, 8)  # top-k, steps and nodes: its defaults for most models, and for Llama
 
 

@@ -27,7 +27,7 @@ STEPS, VOCABULARY, PROMPT = 3, 12, [1, 2, 3, 4]
 SAMPLED = [
     {},  # its default
     dict(temperature=0.7, top_k=5, top_p=0.8),
-    dict(temperature=1.5, min_p=0.2, top_p=0.9),
+    dict(temperature=2.0, min_p=0.4, top_p=0.6),  # where the order of the filters matters
     dict(repetition_penalty=1.5, frequency_penalty=0.4, presence_penalty=0.3),
 ]
 
