@@ -52,8 +52,8 @@ build/triton-oldest/installed: pyproject.toml | .venv/packages
 peers: PEER_TESTS = SPECOPS_PEERS="$(SPECOPS_PEERS)" $(BIN)/python -m pytest -q
 peers: build $(SPECOPS_PEERS)/installed
 	$(PEER_TESTS) --numprocesses=2 python_tests/peers --ignore=python_tests/peers/plugins
-	$(PEER_TESTS) python_tests/peers/plugins/test_vllm_plugin.py
-	$(PEER_TESTS) python_tests/peers/plugins/test_sglang_plugin.py
+	CUDA_VISIBLE_DEVICES= $(PEER_TESTS) python_tests/peers/plugins/test_vllm_plugin.py
+	CUDA_VISIBLE_DEVICES= $(PEER_TESTS) python_tests/peers/plugins/test_sglang_plugin.py
 
 $(SPECOPS_PEERS)/installed: python_tests/peers/requirements.txt python_tests/peers/imported.txt | .venv/packages
 	@$(BIN)/python -c 'import sys; sys.version_info >= (3, 11) or sys.exit("The peers need Python 3.11 or later.")'
