@@ -74,6 +74,7 @@ STAGES = {
         needing_gpu("runtime/test_graphs.py"),
     ],
     "engines": [
+        on_cuda("engines"),
         needing_gpu("adapters"),
         pytest("python_tests/distributed", "-k", "nccl"),
         ["env", "SPECOPS_PEERS_OPTIONAL=1", *pytest("python_tests/peers")],
