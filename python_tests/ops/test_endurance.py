@@ -1,7 +1,9 @@
 """The ops as a server uses them: from many threads, and for a long time."""
 
 import copy
+import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -124,10 +126,12 @@ def test_eight_threads_get_what_one_would_and_keep_no_memory(device):
     start = threading.Barrier(THREADS)
     if device == "cuda":
         torch.cuda.synchronize()
-    used = []
+    used, threads = [], len(os.listdir("/proc/self/task"))
     for rounds in (range(3), range(3, 20)):
         with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(work, range(THREADS), [rounds] * THREADS))
+        for _ in range(200):  # each one's OpenMP workers outlive it for a moment, with their scratch
+            time.sleep(0.05 * (len(os.listdir("/proc/self/task")) > threads))
         used.append(memory(device))  # once the threads have ended, as malloc keeps a cache for each
     assert used[1] - used[0] < 100_000
     for loop in loops:
