@@ -158,7 +158,7 @@ def test_a_request_may_change_kind_between_two_steps(backend, kind):
 
 @pytest.mark.family("verify")
 @pytest.mark.parametrize("drawn", [None, "token", "traversal"])
-@pytest.mark.parametrize("long", [37, pytest.param(5000, marks=pytest.mark.large)])
+@pytest.mark.parametrize("long", [37, 5000])
 def test_verify_samples_a_chunks_last_row_as_a_lone_root(backend, drawn, long):
     counts = [5, long, 0, 5, 3]
     cu_nodes, rows = bounds(counts), sum(counts)

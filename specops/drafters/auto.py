@@ -1,7 +1,7 @@
 """The drafter that needs no second model. csrc/host predicts tokens; tree_size.py decides how many are worth a try."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -51,15 +51,15 @@ class AutoDrafter(Recycling):
         depths = depths_for(requests, limits)
         budget = min(self.sizer.most_rows(roots) - roots, limits.budget)
         sequences = [self.sequences[each.index] for each in requests]
-        chances = self.grower.grow(sequences, depths, budget, limits.nodes, self.worths(requests))
+        worths = self.worths(requests, map(self.grower.best_chance, sequences))
+        chances = self.grower.grow(sequences, depths, budget, limits.nodes, worths)
         return [Draft(tokens, parents) for tokens, parents in self.grower.keep(self.sizer.choose(roots, chances))]
 
-    def worths(self, requests: Sequence[Request]) -> list[float]:
+    def worths(self, requests: Sequence[Request], best_chances: Iterable[float]) -> list[float]:
         """Of each request's tokens. They are alike while others may take the place of any that ends."""
         if len(requests) == 1 or not requests[0].is_last_wave:
             return [1.0] * len(requests)
-        chances = [self.grower.best_chance(self.sequences[request.index]) for request in requests]
-        return self.sizer.worths([request.room for request in requests], chances)
+        return self.sizer.worths([request.room for request in requests], [*best_chances])
 
     def likeliest_tree(self, request: Request, count: int, depth: int | None = None) -> Draft:
         """Of up to that many tokens, with their chances, whatever they cost. It is not to be observed."""

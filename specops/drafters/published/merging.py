@@ -122,7 +122,8 @@ class WithLookups(Wrapper):
             nodes = min(nodes, self._nodes_by_last_step(merged[0], most))
             self._rows = roots * nodes  # on a GPU, smaller trees are padded
         elif self.nodes is None:
-            worths = self._worths(requests, merged[0])
+            best_chances = (math.exp(max(row[1:], default=-math.inf)) for row in merged[0].tolist())
+            worths = self.lookups.worths(requests, best_chances)
             merged = merged[0] + torch.tensor(worths).log()[:, None], *merged[1:]
             chances, drafted = _chances(merged[0])[: min(most - roots, budget)], perf_counter()
             budget, self._began = self.sizer.choose(roots, chances, drafted - self._began), drafted
@@ -135,12 +136,6 @@ class WithLookups(Wrapper):
             DeviceDrafts(*tree_select(*merged, nodes, batch_budget=budget)[:3]) if budget else [Draft()] * roots
         )
         return self._drafts
-
-    def _worths(self, requests: Sequence[Request], scores: Tensor) -> list[float]:
-        if len(requests) == 1 or not requests[0].is_last_wave:
-            return [1.0] * len(requests)
-        chances = [math.exp(max(row[1:], default=-math.inf)) for row in scores.tolist()]
-        return self.sizer.worths([request.room for request in requests], chances)
 
     def _nodes_by_last_step(self, scores: Tensor, most: int) -> int:
         """The host must not wait for this step's scores."""
