@@ -85,14 +85,15 @@ class Predictor {
  private:
   static constexpr float kRate = 0.005f;
 
-  // Fitted to a small chat model's answers to mixed prompts, and rounded.
+  // Fitted by maximum likelihood to three small chat models' answers, greedy and sampled, and rounded. The noise weighs
+  // far less than it does in verify, as a candidate's logit is known only roughly.
   // clang-format off
-  Features weights_ = {-2.9f, 0.9f, -0.9f,
-                       0.9f, 1.1f, 0.7f, 1.6f,
-                       -0.8f, 0.8f, 0.5f, 1.2f,
-                       1.8f, -0.2f, 0.9f, -0.3f, 0.5f, -0.4f,
-                       4.2f, -0.9f,
-                       3.1f, 1.7f, -1.1f};
+  Features weights_ = {-2.4f, 0.4f, -1.3f,
+                       0.3f, 1.0f, 0.7f, 1.7f,
+                       -0.7f, 0.2f, 0.4f, 0.7f,
+                       2.3f, -0.2f, 0.6f, -0.4f, 0.3f, -0.6f,
+                       3.5f, -0.7f,
+                       3.3f, 2.3f, -1.7f};
   // clang-format on
 
   static Features& features_of(int token, std::vector<Candidate>& candidates) {

@@ -8,7 +8,7 @@ import torch
 from python_tests.decoding.models import prompts, tiny
 from specops import Decoder, Draft, Drafter, _host
 from specops.drafters.auto import AutoDrafter
-from specops.drafters.tree_size import TreeSizer
+from specops.drafters.tree_size import TRIAL_SHARE, TreeSizer
 from specops.ops.verify import verify
 from specops.runtime.request import Request
 from specops.runtime.sampling import SamplingParams
@@ -184,6 +184,26 @@ def test_a_short_job_loses_little_to_trials_where_every_row_costs(roots):
         sizer.record(roots + count, roots + count)
         tokens, seconds = tokens + roots + sum(CHANCES[:count]), seconds + roots + count
     assert tokens / seconds > 0.985
+
+
+def test_noise_in_the_timings_earns_trials_no_credit():
+    sizer, rng = TreeSizer(), random.Random(0)
+    for _ in range(400):
+        sizer.stake = 0.05
+        sizer.record(2, math.exp(rng.gauss(0, 0.1)))
+    assert sizer.credit < 2 * 400 * TRIAL_SHARE
+
+
+def test_a_node_that_would_barely_pay_is_left_out():
+    def tree(row_cost):
+        drafter.sizer.cost, drafter.sizer.tokens, drafter.sizer.seconds = lambda rows: 1 + row_cost * (rows - 1), 1, 1
+        return drafter.propose([request])[0].tokens
+
+    drafter, request = AutoDrafter(), Request(0, [1, 2, 3, 1, 2], 5, 2)
+    drafter.start([request])
+    drafter.sizer.roots, (chance,) = 1, drafter.likeliest_tree(request, 1).values
+    assert tree(0.9 * chance) == []
+    assert tree(0.7 * chance) == [3]
 
 
 def test_the_first_tree_is_smaller_where_its_rows_would_touch_more_experts():

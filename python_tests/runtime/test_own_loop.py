@@ -10,6 +10,7 @@ import specops
 from examples import engine
 from python_tests.decoding.models import VOCABULARY, greedy, prompts, tiny
 from specops import Draft, LookupDrafter, pack_trees
+from specops.drafters.tree_size import TreeSizer
 
 
 def test_trees_chunks_and_lone_roots_are_packed_together():
@@ -95,6 +96,7 @@ def test_the_lookup_drafter_names_what_is_wrong():
 @pytest.fixture(params=[False, True], ids=["own head", "tied"])
 def model(request, tmp_path, monkeypatch):
     monkeypatch.setattr(engine, "CHUNK", 7)
+    monkeypatch.setattr(TreeSizer, "choose", lambda self, roots, chances: len(chances))  # not by the clock
     model = tiny(tie_word_embeddings=request.param, attention_bias=request.param).to(torch.bfloat16)
     model.save_pretrained(tmp_path)
     return type(model).from_pretrained(tmp_path, dtype=torch.float32)

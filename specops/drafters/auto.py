@@ -16,6 +16,8 @@ from specops.runtime.request import Request
 from specops.runtime.session import Session
 
 LONGEST_PAUSE = 8  # steps
+# Chances are discounted, as a node that would barely pay gains nothing on average and makes some answers slower.
+CAUTION = 0.8
 
 
 class AutoDrafter(Recycling):
@@ -62,14 +64,14 @@ class AutoDrafter(Recycling):
         budget = min(self.sizer.most_rows(roots) - roots, limits.budget)
         worths = self.worths(requests, map(self.grower.best_chance, sequences))
         chances = self.grower.grow(sequences, depths, budget, limits.nodes, worths)
-        count = self.sizer.choose(roots, chances)
+        count = self.sizer.choose(roots, [CAUTION * chance for chance in chances])
         # Where a batch leaves no row that pays, even looking costs a small model over 1%. So it looks ever less often.
         is_full = roots > 1 and not count and (chances or self.pause)
         self.pause = self.pause_left = min(2 * self.pause + 1, LONGEST_PAUSE) if is_full else 0
         return [Draft(tokens, parents) for tokens, parents in self.grower.keep(count)]
 
     def worths(self, requests: Sequence[Request], best_chances: Iterable[float]) -> list[float]:
-        """Of each request's tokens. They are alike while others may take the place of any that ends."""
+        """Of each request's tokens, which are alike while others may join. It also tells the sizer of a short job."""
         rooms, is_last_wave = [request.room for request in requests], len(requests) > 1 and requests[0].is_last_wave
         self.sizer.is_short_job = is_last_wave and max(rooms) < HORIZON
         return self.sizer.worths(rooms, [*best_chances]) if is_last_wave else [1.0] * len(requests)

@@ -47,9 +47,9 @@ class TreeSizer:
 
     def record(self, rows: int, seconds: float) -> None:
         size = self._size_for(rows)
-        if self.is_timed:  # a trial gets back what it did not lose
+        if self.is_timed:  # a trial is charged for what it really took. Refunds alone would turn noise into credit
             share = SHORT_JOB_SHARE if self.is_short_job else TRIAL_SHARE
-            self.credit += share * seconds + min(max(self.cost(size) - seconds, 0), self.stake)
+            self.credit += share * seconds + min(max(self.cost(size) - seconds, -self.stake), self.stake)
         self.stake = 0.0
         self.costs.record(size, seconds)
 
@@ -94,7 +94,7 @@ class TreeSizer:
         gains = [tokens[at] / rate - costs[at] for at in options]
         best = max(options, key=gains.__getitem__)
         doubts = self.costs.doubts(sizes, sizes[best])
-        affordable = (at for at in options if gains[best] - gains[at] <= self.credit)
+        affordable = (at for at in options if gains[best] - gains[at] <= max(self.credit, 0))
         at = max(affordable, key=lambda at: tokens[at] / rate - costs[at] * math.exp(-HOPE * doubts[at]))
         self.stake = gains[best] - gains[at]
         self.credit -= self.stake
