@@ -33,10 +33,12 @@ def test_a_route_runs_the_layers_and_halves_that_it_says(kind, weights):
         torch.testing.assert_close(found, expected, atol=0.2 if weights else 1e-4, rtol=0)
 
 
-def test_a_route_can_leave_out_experts_that_also_give_their_scores():
+def test_route_and_skip_can_leave_out_experts_that_also_give_their_scores():
     session = specops.Session(tiny("gpt_oss", num_local_experts=4, intermediate_size=8, num_key_value_heads=2))
     halves = session.forward(TREE, route=lambda layer, x, run: run(run(x, "attention"), "mlp")).logits
     torch.testing.assert_close(halves, session.forward(TREE).logits, atol=1e-4, rtol=0)
+    routed = session.forward(TREE, route=lambda layer, x, run: run(x) if layer else run(x, "attention")).logits
+    torch.testing.assert_close(session.forward(TREE, skip=[(0, "mlp")]).logits, routed, atol=1e-4, rtol=0)
 
 
 def test_a_routed_pass_leaves_the_text_alone_and_cannot_be_kept():

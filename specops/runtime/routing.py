@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from specops.runtime.redirect import Redirects, original
 
 HALVES = ("attention", "mlp")
+SCORING_MLPS = ("GptOssMLP",)  # they also give their router's scores
 
 
 class RunLayer(Protocol):
@@ -29,7 +30,7 @@ def routed(runner: Any, route: Route) -> Redirects:
     for number, block in enumerate(runner.blocks):
         redirects.add(block["layer"], "__call__", functools.partial(_layer, route, number))
         for half in filter(block.get, HALVES):
-            redirects.add(block[half], "__call__", functools.partial(_half, half))
+            redirects.add(block[half], "__call__", functools.partial(unless_skipped, half))
     return redirects
 
 
@@ -63,11 +64,9 @@ def _layer(
     return checked("route's result", route(number, hidden_states[0], run))
 
 
-def _half(half: str, active: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def unless_skipped(half: str, active: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Calls half of a layer. A skipped one adds nothing to the residual stream."""
     if module not in active.skipped:
         return original(type(module).__call__)(module, *args, **kwargs)
-    if half == "mlp" and hasattr(module, "experts"):  # some also give their router's scores
-        output = original(type(module).__call__)(module, *args, **kwargs)
-        return (output[0] * 0, *output[1:]) if isinstance(output, tuple) else output * 0
     nothing = (args[0] if args else kwargs["hidden_states"]) * 0
-    return (nothing, None) if half == "attention" else nothing
+    return (nothing, None) if half == "attention" or type(module).__name__ in SCORING_MLPS else nothing

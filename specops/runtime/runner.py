@@ -23,7 +23,7 @@ from specops.runtime.plan import Plan
 from specops.runtime.quantized_layers import QuantizedLinear, is_torchao
 from specops.runtime.recurrent import SCANS
 from specops.runtime.redirect import Redirects, original, redirected, running
-from specops.runtime.routing import Route, routed
+from specops.runtime.routing import HALVES, Route, routed, unless_skipped
 
 NAME = "specops"  # under which transformers finds our attention, masks and experts
 MOST_LATENT, MOST_LATENT_KEY = 512, 576  # as in csrc/attention/checks.h
@@ -221,10 +221,8 @@ class Pass:
         for block in runner.blocks if self.skipped else ():
             if {block["attention"], block["mlp"]} <= self.skipped:
                 self._replace(block["layer"], lambda _, __, hidden_states, *args, **kwargs: hidden_states)
-            elif block["attention"] in self.skipped:
-                self._replace(block["attention"], lambda _, __, hidden_states, *a, **k: (hidden_states * 0, None))
-            elif block["mlp"] in self.skipped:
-                self._replace(block["mlp"], lambda _, __, hidden_states: hidden_states * 0)
+            for half in filter(lambda half: block[half] in self.skipped, HALVES):
+                self._replace(block[half], functools.partial(unless_skipped, half))
         if not head:
             self._replace(runner.head, _stop_at_head)
         states: list[Tensor] = []
