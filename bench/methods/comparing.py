@@ -1,6 +1,7 @@
 """A comparison on Spec-Bench's prompts, in which each method is also set beside the best fixed setting."""
 
 import argparse
+import json
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -38,6 +39,11 @@ def first_prompts(path, count):
     for prompt in read_prompts(path):
         tasks[prompt.category if prompt.category in LARGE_TASKS else "conversation"].append(prompt.text)
     return [(task, text) for task, texts in tasks.items() for text in texts[:count]]
+
+
+def records(path):
+    """Spec-Bench's own, with every turn and the reference answers."""
+    return [json.loads(line) for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
 
 
 def prompts_of(args):

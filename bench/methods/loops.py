@@ -4,7 +4,6 @@ Times are of whole calls, with the prefill. The methods take turns at each promp
 """
 
 import functools
-import json
 import re
 import time
 from collections import defaultdict
@@ -46,8 +45,7 @@ def table(args, columns, rows):
 
 
 def records(args, category):
-    every = map(json.loads, filter(str.strip, args.questions.read_text("utf-8-sig").split("\n")))
-    return [record for record in every if record["category"] == category]
+    return [record for record in comparing.records(args.questions) if record["category"] == category]
 
 
 def load(args):

@@ -1,6 +1,5 @@
 """`python -m bench.methods.retrieval QUESTIONS.jsonl`: drafts from a corpus, staged drafts, and BASS's lengths."""
 
-import json
 import time
 from pathlib import Path
 
@@ -18,8 +17,7 @@ BATCH = 4
 def other_questions(args, tokenizer):
     """The turns and reference answers of all the questions that are not asked."""
     asked = {text for _, text in comparing.first_prompts(args.questions, args.prompts_per_task)}
-    records = map(json.loads, filter(str.strip, args.questions.read_text("utf-8-sig").split("\n")))
-    others = [record for record in records if record["turns"][0] not in asked]
+    others = [record for record in comparing.records(args.questions) if record["turns"][0] not in asked]
     texts = list(_texts_in(others, ("turns", "reference"), False))
     return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 

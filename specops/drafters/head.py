@@ -9,8 +9,7 @@ from torch import Tensor
 from specops.ops.lm_head import lm_head_topk
 from specops.ops.sampling import draw_children
 from specops.runtime.plan import for_each_row
-from specops.runtime.request import Request
-from specops.runtime.sampler import filters
+from specops.runtime.request import Request, filters
 
 MAX_CHILDREN = 64  # as in csrc/lm_head/lm_head.h
 SHOWN = 10  # probabilities that a controller sees

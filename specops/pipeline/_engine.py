@@ -17,8 +17,8 @@ from specops.reference import noise
 from specops.runtime.admission import admit
 from specops.runtime.draft import Draft
 from specops.runtime.loading import load_tokenizer
-from specops.runtime.request import Request, Target
-from specops.runtime.sampler import Sampler, filters
+from specops.runtime.request import Request, Target, filters
+from specops.runtime.sampler import Sampler
 from specops.runtime.sampling import FILTERS, SamplingParams
 from specops.runtime.session import Session, shared_length
 from specops.runtime.step import prefill, speculative_step

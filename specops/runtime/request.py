@@ -125,17 +125,8 @@ class Request:
         if logits.dim() != 2:
             raise ValueError(f"logits must have a row for each position, [N, V], got shape {[*logits.shape]}")
         depths = for_each_prompt("depths", "number", depths, len(logits))
-        controls: dict[str, Any] = {}
-        if self.sampling.temperature:
-            given = {name: value for name in FILTERS if (value := getattr(self.sampling, name)) is not None}
-            given |= {"seeds": self.seed, "positions": len(self.tokens) - 1}
-            columns = {name: [value] * len(logits) for name, value in given.items()} | {"depths": depths}
-            controls = {
-                name: send(
-                    column, logits.device, torch.float32 if name in ("temperature", "top_p", "min_p") else torch.int64
-                )
-                for name, column in columns.items()
-            }
+        if controls := filters([self] * len(logits), logits.device):
+            controls["depths"] = send(depths, logits.device)
         tokens = draw_children(logits[:, : self.vocabulary], k, **controls)[0]
         return [[token for token in row if token >= 0] for row in tokens.tolist()]
 
@@ -175,6 +166,26 @@ class Request:
     def until_stop(self) -> int:
         """Tokens that must still come before a stop token may."""
         return max((self.sampling.min_tokens or 0) - len(self.tokens) + self.prompt_length, 0)
+
+
+def filters(requests: Sequence[Request], device: torch.device) -> dict[str, Any]:
+    """The arguments that `verify` and `draw_children` share, for trees rooted at the requests' last tokens."""
+    if not any(request.sampling.temperature for request in requests):
+        return {}
+    keys = send([(request.seed, len(request.tokens) - 1) for request in requests], device)
+    return option_columns(requests, FILTERS, device) | {"seeds": keys[:, 0], "positions": keys[:, 1]}
+
+
+def option_columns(requests: Sequence[Request], options: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
+    """`options` has the value at which each is off."""
+    return {
+        name: send(
+            [off if (value := getattr(request.sampling, name)) is None else value for request in requests],
+            device,
+            torch.int64 if name == "top_k" else torch.float32,
+        )
+        for name, off in options.items()
+    }
 
 
 def _needs_tokenizer(option: str) -> ValueError:

@@ -9,31 +9,11 @@ from torch import Tensor
 from specops.grammar import grammar_mask
 from specops.ops.sampling import token_logprobs
 from specops.runtime.draft import Tree, owners_of, packed
-from specops.runtime.request import Request
-from specops.runtime.sampling import FILTERS
+from specops.runtime.request import Request, filters, option_columns
 from specops.runtime.transfer import send
 
 STOPPED, FULL = 1, 2  # of `verify`'s statuses
 PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-
-
-def filters(requests: Sequence[Request], device: torch.device) -> dict[str, Any]:
-    """The arguments that `verify` and `draw_children` share, for trees rooted at the requests' last tokens."""
-    if not any(request.sampling.temperature for request in requests):
-        return {}
-    keys = send([(request.seed, len(request.tokens) - 1) for request in requests], device)
-    return _columns(requests, FILTERS, device) | {"seeds": keys[:, 0], "positions": keys[:, 1]}
-
-
-def _columns(requests: Sequence[Request], options: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
-    return {
-        name: send(
-            [off if (value := getattr(request.sampling, name)) is None else value for request in requests],
-            device,
-            torch.int64 if name == "top_k" else torch.float32,
-        )
-        for name, off in options.items()
-    }
 
 
 class Sampler:
@@ -68,7 +48,7 @@ class Sampler:
         options = [request.sampling for request in requests]
         self.by_slot = filters(requests, device) | {"stop_tokens": self._padded(each.stop_tokens for each in options)}
         if any(getattr(each, name) not in (None, off) for each in options for name, off in PENALTIES.items()):
-            self.by_slot |= _columns(requests, PENALTIES, device)
+            self.by_slot |= option_columns(requests, PENALTIES, device)
             self.by_slot["output_counts"] = torch.zeros(len(requests), vocabulary, dtype=torch.int32, device=device)
             self.by_slot["prompt_mask"] = torch.stack([self._bits(each.tokens) for each in requests])
         if any(biases := [each.logit_bias or {} for each in options]):

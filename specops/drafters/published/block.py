@@ -22,8 +22,8 @@ from specops.ops.candidates import block_tree
 from specops.ops.lm_head import lm_head_topk
 from specops.runtime.architecture import AttentionLayer
 from specops.runtime.plan import Plan, for_each_row
-from specops.runtime.request import Request
-from specops.runtime.sampler import filters, token_bits
+from specops.runtime.request import Request, filters
+from specops.runtime.sampler import token_bits
 from specops.runtime.transfer import send
 
 TOP_K = {"dflash": 16, "dflash2": 16, "dspark": MAX_CHILDREN}  # DSpark's authors rank the whole vocabulary
