@@ -1,5 +1,6 @@
 """What a step of each size costs on this machine: a prior, which csrc/host/cost_filter.h corrects by each real step."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -19,7 +20,7 @@ class StepCosts:
 
     def expect(self, device_type: str, weights_read: Callable[[int], float]) -> None:
         """How a step's cost should grow with its rows: more of them may touch more experts."""
-        self._expected = lambda rows: math.hypot(FREE_ROWS[device_type] * weights_read(rows), rows)
+        self._expected = functools.cache(lambda rows: math.hypot(FREE_ROWS[device_type] * weights_read(rows), rows))
         self._by_size = [*map(self._expected, SIZES)]
 
     def record(self, rows: int, seconds: float) -> None:

@@ -47,7 +47,7 @@ class TreeSizer:
 
     def record(self, rows: int, seconds: float) -> None:
         size = self._size_for(rows)
-        if self.is_timed:  # a trial is charged for what it really took. Refunds alone would turn noise into credit
+        if self.is_timed:  # a trial's charge is corrected both ways, as refunds alone would turn noise into credit
             share = SHORT_JOB_SHARE if self.is_short_job else TRIAL_SHARE
             self.credit += share * seconds + min(max(self.cost(size) - seconds, -self.stake), self.stake)
         self.stake = 0.0
