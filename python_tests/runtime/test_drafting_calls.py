@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import specops
+from bench.tiny_models import tiny_model, tiny_multimodal
 from python_tests.decoding.models import prompts, tiny, tokens_of
 from specops import Draft, Request, SamplingParams
 
@@ -33,12 +34,19 @@ def test_a_route_runs_the_layers_and_halves_that_it_says(kind, weights):
         torch.testing.assert_close(found, expected, atol=0.2 if weights else 1e-4, rtol=0)
 
 
-def test_route_and_skip_can_leave_out_experts_that_also_give_their_scores():
-    session = specops.Session(tiny("gpt_oss", num_local_experts=4, intermediate_size=8, num_key_value_heads=2))
+@pytest.mark.parametrize("make", [lambda: tiny_model("gpt_oss"), lambda: tiny_multimodal("ernie4_5_vl_moe")])
+def test_route_and_skip_can_leave_out_experts_that_also_give_their_scores(make):
+    session = specops.Session(make())
+    last = session.runner.depth - 1
     halves = session.forward(TREE, route=lambda layer, x, run: run(run(x, "attention"), "mlp")).logits
     torch.testing.assert_close(halves, session.forward(TREE).logits, atol=1e-4, rtol=0)
-    routed = session.forward(TREE, route=lambda layer, x, run: run(x) if layer else run(x, "attention")).logits
-    torch.testing.assert_close(session.forward(TREE, skip=[(0, "mlp")]).logits, routed, atol=1e-4, rtol=0)
+    routed = session.forward(TREE, route=lambda layer, x, run: run(x, "attention" if layer == last else None)).logits
+    torch.testing.assert_close(session.forward(TREE, skip=[(last, "mlp")]).logits, routed, atol=1e-4, rtol=0)
+
+
+def test_an_mlp_by_another_name_cannot_be_skipped():
+    with pytest.raises(ValueError, match="GraniteMoeForCausalLM: it has no module named mlp"):
+        specops.Session(tiny_model("granitemoe")).forward(TREE, skip=[(0, "mlp")])
 
 
 def test_a_routed_pass_leaves_the_text_alone_and_cannot_be_kept():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from specops.runtime.redirect import Redirects, original
 
 HALVES = ("attention", "mlp")
-SCORING_MLPS = ("GptOssMLP",)  # they also give their router's scores
+SCORING_MLPS = ("GptOssMLP", "Ernie4_5_VLMoeMoeBlock")  # they also give their router's scores
 
 
 class RunLayer(Protocol):
