@@ -1,11 +1,13 @@
 """From a prompt to its tokens: what users write stays text, and must fit the model."""
 
+import json
+
 import pytest
 
 from python_tests.decoding.models import byte_tokenizer, transformers
 from specops.cli import arguments
 from specops.cli.encoder import Encoder
-from specops.cli.prompts import Prompt
+from specops.cli.prompts import Prompt, read_prompts
 from specops.dream._fitting import LOSSES
 from specops.runtime.architecture import context_length
 from specops.runtime.loading import encode
@@ -85,6 +87,16 @@ def test_raw_text_has_its_control_tokens_and_one_bos(encoder_of):
     assert pieces(encoder, Prompt.of("a")) == ["<s>", "▁a"]
     with pytest.raises(ValueError, match="here: earlier answers and tools need a chat template"):
         encoder.encode(chat("user", "a", "assistant", "b", "user", "c"))
+
+
+def test_a_request_for_a_plain_completion_never_gets_the_chat_template(encoder_of, tmp_path):
+    urls = "/v1/completions", "/v1/responses"
+    (path := tmp_path / "batch.json").write_text(json.dumps([{"url": url, "body": {"prompt": "a"}} for url in urls]))
+    completion, other = read_prompts(path)
+    assert pieces(encoder_of(llama_like(None)), completion) == pieces(encoder_of(raw=True), completion) == ["<s>", "▁a"]
+    assert "[TURN]" in pieces(encoder_of(), other)
+    with pytest.raises(ValueError, match=r"plain completion.*pass --raw"):
+        encoder_of().encode(completion)
 
 
 def test_without_a_template_it_is_still_text(encoder_of):

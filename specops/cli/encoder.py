@@ -134,6 +134,8 @@ class Encoder:
 
     def _text(self, prompt: Prompt, image_count: int) -> str:
         messages, tools = list(prompt.messages), prompt.options.get("tools") or None
+        if prompt.is_completion and self.is_templated:
+            raise ValueError("it asks for a plain completion, which the chat template would change: pass --raw")
         if self.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
         placed = sum(parts_of(message).count(IMAGE) for message in messages)

@@ -55,6 +55,7 @@ class Prompt:
     category: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # under the record's own names, and unchecked
     fault: str | None = None  # why its record is refused. Then it has no messages
+    is_completion: bool = False  # a batch request for its text to be continued as it is
 
     @classmethod
     def of(cls, text: str) -> "Prompt":
@@ -134,7 +135,8 @@ def _prompt_in(record: Any, place: str, folder: Path) -> Prompt | None:
     paths = tuple(folder / name for name in [*images, *named[:placed]])
     category = fields.get("category")
     options = _options(fields, _parameters_of(record, name))
-    return Prompt(place, messages, paths, _first(fields, ID_FIELDS), category and str(category), options)
+    own_id, is_completion = _first(fields, ID_FIELDS), fields.get("url") == "/v1/completions"
+    return Prompt(place, messages, paths, own_id, category and str(category), options, is_completion=is_completion)
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
