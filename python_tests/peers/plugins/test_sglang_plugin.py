@@ -240,6 +240,11 @@ def test_an_option_that_we_lack_goes_to_sglang_and_is_counted(reason, watermark,
         torch.testing.assert_close(run(), theirs, rtol=0, atol=0)
 
 
+def test_ray_stops_it_at_start_up(sglang):
+    with mock.patch.object(sys, "argv", ["serve", "--use-ray"]), pytest.raises(SystemExit, match="load no plugins"):
+        load_plugins("1")
+
+
 def test_another_release_or_signature_stops_it_at_start_up(sglang):
     with (
         mock.patch.object(importlib.metadata, "version", return_value="1.1.0"),

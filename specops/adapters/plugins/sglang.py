@@ -1,5 +1,6 @@
 """Our tree builder, and `verify` on the raw logits in the place of SGLang's softmax, filters and verifiers."""
 
+import sys
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from specops.ops.verify import verify
 
 def install() -> None:
     SGLANG.check_platform(current_platform)
+    if "--use-ray" in sys.argv:
+        SGLANG.refuse("under --use-ray, its workers load no plugins")
     replaced = (spec_tree, "build_tree_kernel_efficient_func", _build_tree), (eagle_utils, "_tree_accept", _tree_accept)
     hooks = {f"{module.__name__}.{name}": SGLANG.in_place_of(module, name, ours) for module, name, ours in replaced}
     for target, hook in hooks.items():
