@@ -16,6 +16,7 @@ from python_tests.ops.test_attention_windows import keys_of
 from python_tests.ops.test_torch import DEVICES
 from specops.blocks import block_tree_mask
 from specops.reference._shared import unpack_bits
+from specops.testing import audit
 
 # Each paper's nodes, then a node's position after the prefix, and whether node `a` sees node `b`.
 TREE = [(0,), (1,), (0, 0), (0, 1), (1, 0), (0, 1, 0)]
@@ -183,6 +184,24 @@ def test_diffuspec_gives_the_plain_text(models, sampling):
     readers = Reader(target, 200), Reader(drafter, 200)
     steps = parallel_drafts.diffuspec(*readers, PROMPT, MASK, END, bigram, rules[0], **sampling)
     check_steps(steps, target, sampling, drafts_after)
+
+
+@pytest.mark.parametrize("name", ["pard", "tidar", "diffuspec"])
+def test_the_parallel_drafts_pass_the_audit(name):
+    def text_of(seed):
+        readers = [Reader(model, 32) for model in (target, drafter)[: 1 if name == "tidar" else 2]]
+        more = (END, bigram, parallel_drafts.DraftLength(2, 3, 2)) if name == "diffuspec" else (3,)
+        sampling = dict(temperature=torch.ones(1), seeds=seed)
+        steps = getattr(parallel_drafts, name)(*readers, PROMPT, MASK, *more, **sampling)
+        return [*itertools.islice(itertools.chain.from_iterable(steps), 3)]
+
+    target, drafter = Tiny(0, 0), Tiny(1, 0)
+    report = audit(
+        lambda step: torch.tensor([*map(text_of, step.seeds[:, None])]), drawn="fixed", parents=[-1], length=3,
+        samples=300, target=[1] * MASK, draft=[1] * MASK,
+        law=lambda _, text: target.dense([*PROMPT, *text])[-1, :MASK].softmax(0),
+    )  # fmt: skip
+    assert report, str(report)
 
 
 def test_a_wide_beam_finds_the_best_path():

@@ -11,6 +11,7 @@ from examples.cs_drafting import Cascade
 from examples.dresd import DenseRetrieval
 from examples.easyspec import EasySpec
 from examples.hierarchy import Hierarchy
+from examples.image_compressor import CompressingDrafter
 from examples.knn_ssd import NearestDomain
 from examples.ouroboros import Ouroboros
 from examples.parallel_heads import HeadsDrafter, MaskTokens
@@ -45,6 +46,7 @@ DRAFTERS = {
     "cs_drafting": lambda model, small, texts: Cascade([small, small], [[1, 1], [1]], copied=2),
     "easyspec": lambda model, small, texts: EasySpec(model, group=2, length=2),
     "serial": lambda model, small, texts: SerialDrafter(model, random_head(model)),
+    "compressing": lambda model, small, texts: CompressingDrafter(model, random_head(model)),
     "parallel": lambda model, small, texts: HeadsDrafter(model, random_heads(model)),
     "mixed": lambda model, small, texts: HeadsDrafter(model, random_heads(model), head=random_head(model), serial=1),
     "mask_tokens": lambda model, small, texts: MaskTokens(model, torch.randn(2, model.config.hidden_size), [1]),

@@ -10,7 +10,7 @@ from examples.parallel_heads import HeadsDrafter, MaskTokens
 from examples.serial_head import SerialDrafter
 from python_tests.decoding.models import greedy, prompts, tiny, tokens_of
 from python_tests.decoding.vision_models import IMAGE_TOKEN, ragged_batch, split, tiny_vision
-from python_tests.examples.test_drafters import drafts_of, random_head
+from python_tests.examples.test_drafters import SAMPLING, drafts_of, random_head
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -76,6 +76,8 @@ def test_a_compressor_shortens_what_the_head_reads_and_keeps_the_text():
     results = specops.Decoder(model, drafter).generate(batch, 5, images=images)
     assert tokens_of(results) == tokens_of(specops.Decoder(model, None).generate(batch, 5, images=images))
     assert [len(rows) for rows in seen[:4]] == [len(each) - each.count(IMAGE_TOKEN) * 3 // 4 for each in batch]
+    sampled = (specops.Decoder(model, way).generate(batch, 5, images=images, **SAMPLING) for way in (drafter, None))
+    assert tokens_of(next(sampled)) == tokens_of(next(sampled))
     features = specops.Decoder(model).embed_images(images[3])
     last = model.get_input_embeddings().weight[results[3].tokens[0]]
     torch.testing.assert_close(seen[3][[0, -1]], torch.stack([features.mean(0), last + features.mean(0)]))
