@@ -72,7 +72,7 @@ def add_train_arguments(command: argparse.ArgumentParser) -> None:
     dspark = command.add_argument_group("for --kind dspark")
     add_setting(dspark, "--block-size", "tokens that one pass drafts", type=int, metavar="N")
     add_setting(dspark, "--layers", "of the drafter", type=int, metavar="N")
-    dspark.add_argument("--weights", choices=["int8", "int4"], help="answer with a rounded copy: faster on a CPU")
+    dspark.add_argument("--weights", choices=["int8", "int4"], help="answer with a quantised copy: faster on a CPU")
 
 
 def _add_source_arguments(command: argparse.ArgumentParser, verb: str, output: str) -> None:

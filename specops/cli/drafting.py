@@ -19,7 +19,7 @@ def check_drafter_flags(names: Sequence[str], args: argparse.Namespace) -> None:
     if args.match and all(name in (*NAMED_DRAFTERS, "self") for name in names):
         raise ValueError("--match is for a draft model with another tokenizer: name one with --drafter")
     if args.weights and "self" in names:
-        raise ValueError("--drafter self gives the unrounded text, and --weights changes it: pass only one")
+        raise ValueError("--drafter self keeps the model's own text, and --weights changes it: pass only one")
     if args.vocab_size is not None and not args.vocab:
         raise ValueError("--vocab-size needs --vocab")
     if args.corpus and "recycle" in names:

@@ -85,7 +85,7 @@ class Decoder:
             raise TypeError(f"graphs must be True or False, got {graphs!r}")
         if weights is not None:
             if drafter == "self":
-                raise ValueError('"self" gives the unrounded text, and weights= changes it: pass only one')
+                raise ValueError('"self" keeps the model\'s own text, and weights= changes it: pass only one')
             model = quantize_model(model, weights)
         self.model, self.share, self._runner = model, share, admit(model)
         self.lock = threading.RLock()  # held for a whole `generate`, and for each step of a stream

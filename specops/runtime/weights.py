@@ -68,7 +68,9 @@ def rounded_model(model: Any, weights: str, head: str, in_place: bool = False) -
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
-    raise ValueError("transformers could not load a rounded model: save the original, and round that on loading")
+    raise ValueError(
+        "transformers could not load this copy: save the original, and quantise that on loading"
+    )
 
 
 def _check(model: Any, weights: str) -> None:
@@ -88,7 +90,7 @@ def _check(model: Any, weights: str) -> None:
 
 
 def _refusal(weights: str, reason: str) -> ValueError:
-    return ValueError(f"the model cannot be rounded to {weights}: {reason}")
+    return ValueError(f"the model cannot be quantised to {weights}: {reason}")
 
 
 def _layers_to_round(model: Any, weights: str) -> tuple[dict[str, Tensor | None], bool]:
