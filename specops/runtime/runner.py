@@ -195,9 +195,7 @@ class Pass:
         self.is_bare = bool(runner.bare) and not route
         self.skipped = {runner.blocks[layer][half] for layer, half in skip}
         if None in self.skipped:
-            raise ValueError(
-                f"cannot skip an MLP of {type(runner.inner).__name__}: it has no module named mlp"
-            )
+            raise ValueError(f"cannot skip an MLP of {type(runner.inner).__name__}: it has no module named mlp")
         self.visits: Counter[nn.Module] = Counter()
         self.scanned = 0
         self.masks: dict[int, tuple[Tensor, Any]] = {}  # that were asked for, by id: each with its function

@@ -68,9 +68,7 @@ def rounded_model(model: Any, weights: str, head: str, in_place: bool = False) -
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
-    raise ValueError(
-        "transformers could not load this copy: save the original, and quantise that on loading"
-    )
+    raise ValueError("transformers could not load this copy: save the original, and quantise that on loading")
 
 
 def _check(model: Any, weights: str) -> None:
