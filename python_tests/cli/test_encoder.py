@@ -89,14 +89,17 @@ def test_raw_text_has_its_control_tokens_and_one_bos(encoder_of):
         encoder.encode(chat("user", "a", "assistant", "b", "user", "c"))
 
 
-def test_a_request_for_a_plain_completion_never_gets_the_chat_template(encoder_of, tmp_path):
-    urls = "/v1/completions", "/v1/responses"
-    (path := tmp_path / "batch.json").write_text(json.dumps([{"url": url, "body": {"prompt": "a"}} for url in urls]))
-    completion, other = read_prompts(path)
-    assert pieces(encoder_of(llama_like(None)), completion) == pieces(encoder_of(raw=True), completion) == ["<s>", "▁a"]
-    assert "[TURN]" in pieces(encoder_of(), other)
-    with pytest.raises(ValueError, match=r"plain completion.*pass --raw"):
-        encoder_of().encode(completion)
+def test_a_batch_requests_url_says_whether_it_gets_the_chat_template(encoder_of, tmp_path):
+    urls = "/v1/completions", "/v1/chat/completions"
+    (path := tmp_path / "batch.json").write_text(
+        json.dumps([{"url": url, "body": {"prompt": "a</s>"}} for url in urls])
+    )
+    completion, turn = read_prompts(path)
+    assert pieces(encoder_of(), completion) == ["<s>", "▁a", *"</s>"]
+    assert pieces(encoder_of(raw=True), completion) == ["<s>", "▁a", "</s>"]
+    assert "[TURN]" in pieces(encoder_of(), turn)
+    with pytest.raises(ValueError, match="/v1/chat/completions needs the chat template, and --raw"):
+        encoder_of(raw=True).encode(turn)
 
 
 def test_without_a_template_it_is_still_text(encoder_of):

@@ -14,6 +14,8 @@ from specops.runtime.architecture import context_length
 from specops.runtime.chat import ChatTokenizer, check_unicode
 from specops.runtime.loading import load_config, load_processor, load_tokenizer, takes_images
 
+CHAT_URLS = ("/v1/chat/completions", "/v1/responses")
+
 
 class Encoded(NamedTuple):
     tokens: list[int]
@@ -46,7 +48,6 @@ class Encoder:
             raise ValueError(f"{model} takes no images")
         self.tokenizer = self.processor.tokenizer if self.processor else load_tokenizer(model)
         self.chat = ChatTokenizer(self.tokenizer, self.processor)
-        self.is_templated = self.chat.has_template and not raw
         self.mark = str(self.processor.image_token) if self.processor else ""
         splits = self.processor and hasattr(self.processor.image_processor, "do_image_splitting")
         self.options = {"do_image_splitting": False} if no_split and splits else {}
@@ -58,7 +59,7 @@ class Encoder:
         """An error starts with the prompt's place."""
         with _naming(prompt):
             (text, plain), images = self._plain(prompt), self.images_of(prompt)
-            encoded = self._with_images(text, plain, images) if images else Encoded(plain)
+            encoded = self._with_images(prompt, text, plain, images) if images else Encoded(plain)
             self._check_length(encoded.tokens)
         return encoded
 
@@ -112,7 +113,7 @@ class Encoder:
         for message in prompt.messages:  # before anything copies or searches it
             self._check(text_of(message))
         text = self._check(self._text(prompt, len(self.images_of(prompt))))
-        self._check_length(tokens := self.chat.encode(text, self._adds_special(text)))
+        self._check_length(tokens := self.chat.encode(text, self._adds_special(prompt, text)))
         token = max(set(tokens) - {self.tokenizer.convert_tokens_to_ids(self.mark) if self.mark else None}, default=0)
         if token >= self.vocabulary:
             raise ValueError(
@@ -121,10 +122,13 @@ class Encoder:
             )
         return text, tokens
 
-    def _adds_special(self, text: str) -> bool:
+    def _is_templated(self, prompt: Prompt) -> bool:
+        return self.chat.has_template and not self.raw and not prompt.is_completion
+
+    def _adds_special(self, prompt: Prompt, text: str) -> bool:
         """A tokenizer's template writes them itself, and a text that has its BOS gets no second one."""
         bos = self.tokenizer.bos_token
-        return (bool(self.processor) or not self.is_templated) and not (bos and text.startswith(bos))
+        return (bool(self.processor) or not self._is_templated(prompt)) and not (bos and text.startswith(bos))
 
     def _check(self, text: str) -> str:
         check_unicode(text)
@@ -134,8 +138,8 @@ class Encoder:
 
     def _text(self, prompt: Prompt, image_count: int) -> str:
         messages, tools = list(prompt.messages), prompt.options.get("tools") or None
-        if prompt.is_completion and self.is_templated:
-            raise ValueError("it asks for a plain completion, which the chat template would change: pass --raw")
+        if self.raw and prompt.url in CHAT_URLS:
+            raise ValueError(f"a request for {prompt.url} needs the chat template, and --raw leaves it out")
         if self.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
         placed = sum(parts_of(message).count(IMAGE) for message in messages)
@@ -156,15 +160,16 @@ class Encoder:
             messages[first] = messages[first] | {
                 "content": [IMAGE] * (image_count - placed) + parts_of(messages[first])
             }
-        return self.chat.render(messages, tools) if self.is_templated else self._joined(messages, tools)
+        return self.chat.render(messages, tools) if self._is_templated(prompt) else self._joined(messages, tools)
 
     def _joined(self, messages: list[Message], tools: Any) -> str:
         if tools or any(message["role"] not in ("system", "user") for message in messages):
-            reason = "--raw leaves it out" if self.raw else f"{self.model} has none"
+            without = "--raw" if self.raw else "a plain completion"
+            reason = f"{without} leaves it out" if self.chat.has_template or self.raw else f"{self.model} has none"
             raise ValueError(f"earlier answers and tools need a chat template, and {reason}")
         return "\n\n".join("".join(part.get("text", self.mark) for part in parts_of(each)) for each in messages)
 
-    def _with_images(self, text: str, plain: list[int], paths: tuple[Path, ...]) -> Encoded:
+    def _with_images(self, prompt: Prompt, text: str, plain: list[int], paths: tuple[Path, ...]) -> Encoded:
         """The processor turns each image's one token into many. What follows the last image stays as it is."""
         mark = self.tokenizer.convert_tokens_to_ids(self.mark)
         if plain.count(mark) != len(paths):
@@ -174,7 +179,7 @@ class Encoder:
         if self._processed and self._processed[0] == key:
             return Encoded(self._processed[1].tokens + rest, self._processed[1].image_inputs)
         images = [*map(read_image, paths)]
-        inputs = self._process(text, images, self._adds_special(text))
+        inputs = self._process(text, images, self._adds_special(prompt, text))
         tokens = inputs["input_ids"][0].tolist()
         if not self.chat.is_ordinary(text):  # the processor read it as escaped, so only the images' tokens are its own
             each = (self._process(self.mark, [image], False)["input_ids"][0].tolist() for image in images)

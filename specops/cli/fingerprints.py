@@ -28,7 +28,8 @@ class Fingerprints:
 
     def of(self, prompt: Prompt) -> str:
         images = [*map(_contents_of, prompt.images if self._encoder.processor else ())]
-        return f"{self.model}-{self.options}-{_digest([prompt.id, prompt.messages, prompt.options, images])}"
+        asked = [prompt.id, prompt.messages, prompt.options, images, *[prompt.url] * prompt.is_completion]
+        return f"{self.model}-{self.options}-{_digest(asked)}"
 
 
 def _digest(value: Any) -> str:

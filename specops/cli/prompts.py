@@ -55,7 +55,7 @@ class Prompt:
     category: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # under the record's own names, and unchecked
     fault: str | None = None  # why its record is refused. Then it has no messages
-    is_completion: bool = False  # a batch request for its text to be continued as it is
+    url: Any = None  # a batch request's endpoint
 
     @classmethod
     def of(cls, text: str) -> "Prompt":
@@ -63,6 +63,11 @@ class Prompt:
         if not text.strip():
             raise ValueError("the prompt is empty")
         return cls("the prompt", [{"role": "user", "content": text}])
+
+    @property
+    def is_completion(self) -> bool:
+        """Whether its text is to be continued as it is, with no chat template."""
+        return self.url == "/v1/completions"
 
     @property
     def text(self) -> str:
@@ -135,8 +140,8 @@ def _prompt_in(record: Any, place: str, folder: Path) -> Prompt | None:
     paths = tuple(folder / name for name in [*images, *named[:placed]])
     category = fields.get("category")
     options = _options(fields, _parameters_of(record, name))
-    own_id, is_completion = _first(fields, ID_FIELDS), fields.get("url") == "/v1/completions"
-    return Prompt(place, messages, paths, own_id, category and str(category), options, is_completion=is_completion)
+    own_id = _first(fields, ID_FIELDS)
+    return Prompt(place, messages, paths, own_id, category and str(category), options, url=fields.get("url"))
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
