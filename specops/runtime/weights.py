@@ -68,7 +68,7 @@ def rounded_model(model: Any, weights: str, head: str, in_place: bool = False) -
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
-    raise ValueError("transformers could not load this copy: save the original, and quantise that on loading")
+    raise ValueError("a quantised copy cannot be saved: save the original, and quantise that on loading")
 
 
 def _check(model: Any, weights: str) -> None:
@@ -109,7 +109,8 @@ def _layers_to_round(model: Any, weights: str) -> tuple[dict[str, Tensor | None]
             elif weight.dim() > 1 and id(weight) not in uses.looked_up:
                 balance, largest = balance - weight.numel(), max(largest, (weight.numel(), key))
     if balance <= 0:
-        raise _refusal(weights, f"most of its weights are not in plain linear layers, such as {largest[1]}")
+        reason = f"most of its weights are not in plain linear layers, such as {largest[1]}. Run it unquantised"
+        raise _refusal(weights, reason)
     return layers, runner.has_scans
 
 

@@ -129,7 +129,8 @@ def _choose_decoder(
     if decoder is None:
         return Decoder(model, drafter, tokenizer=tokenizers[0])
     if not isinstance(decoder, Decoder) or unwrapped(decoder.model) is not model:
-        got = "one of another model" if isinstance(decoder, Decoder) else type(decoder).__name__
+        other = "one of another model. If it has quantised weights, call decoder.model.generate"
+        got = other if isinstance(decoder, Decoder) else type(decoder).__name__
         raise refusal("decoder", f"it must be a specops.Decoder of this model, got {got}")
     return decoder
 
