@@ -137,7 +137,7 @@ def call(rows):
     specops.draw_children(logits[:rows], 5, temperature=zeros + 1.0, seeds=zeros, positions=zeros, depths=zeros)
 columns, allowed = torch.arange(128256), torch.full((512, 4008), -1).int()
 logits = torch.empty(512, 128256, dtype=torch.bfloat16).uniform_()
-call(8)
+call(64)  # enough requests that both threads set up their scratch
 before = peak()
 call(512)
 print((peak() - before) / logits.nbytes)
