@@ -76,8 +76,8 @@ def test_a_compressor_shortens_what_the_head_reads_and_keeps_the_text():
     results = specops.Decoder(model, drafter).generate(batch, 5, images=images)
     assert tokens_of(results) == tokens_of(specops.Decoder(model, None).generate(batch, 5, images=images))
     assert [len(rows) for rows in seen[:4]] == [len(each) - each.count(IMAGE_TOKEN) * 3 // 4 for each in batch]
-    sampled = (specops.Decoder(model, way).generate(batch, 5, images=images, **SAMPLING) for way in (drafter, None))
-    assert tokens_of(next(sampled)) == tokens_of(next(sampled))
+    ours, plain = (specops.Decoder(model, way).generate(batch, 5, images=images, **SAMPLING) for way in (drafter, None))
+    assert tokens_of(ours) == tokens_of(plain)
     features = specops.Decoder(model).embed_images(images[3])
     last = model.get_input_embeddings().weight[results[3].tokens[0]]
     torch.testing.assert_close(seen[3][[0, -1]], torch.stack([features.mean(0), last + features.mean(0)]))

@@ -142,7 +142,7 @@ before = peak()
 call(512)
 print((peak() - before) / logits.nbytes)
 """
-    assert measured(code) < 0.05
+    assert measured(code) < 0.04
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -28,7 +28,9 @@ class Fingerprints:
 
     def of(self, prompt: Prompt) -> str:
         images = [*map(_contents_of, prompt.images if self._encoder.processor else ())]
-        asked = [prompt.id, prompt.messages, prompt.options, images, *[prompt.url] * prompt.is_completion]
+        asked = [prompt.id, prompt.messages, prompt.options, images]
+        if prompt.is_completion:
+            asked.append(prompt.url)
         return f"{self.model}-{self.options}-{_digest(asked)}"
 
 

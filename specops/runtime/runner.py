@@ -223,8 +223,10 @@ class Pass:
         for block in runner.blocks if self.skipped else ():
             if {block["attention"], block["mlp"]} <= self.skipped:
                 self._replace(block["layer"], lambda _, __, hidden_states, *args, **kwargs: hidden_states)
-            for half in filter(lambda half: block[half] in self.skipped, HALVES):
-                self._replace(block[half], functools.partial(unless_skipped, half))
+                continue
+            for half in HALVES:
+                if block[half] in self.skipped:
+                    self._replace(block[half], functools.partial(unless_skipped, half))
         if not head:
             self._replace(runner.head, _stop_at_head)
         states: list[Tensor] = []
