@@ -30,7 +30,7 @@ BATCH = 8
 LEAST_TO_CHECK = 6  # prompts: in fewer, a rounded model may by chance start every answer differently
 # Ours, what it is set against, and the least ratio in all tasks and in any one.
 RATIOS = [
-    ("auto", (PLAIN,), None, None),
+    ("auto", (PLAIN,), None, 0.98),
     ("self", (PLAIN,), 1.6, 1.3),
     ("recycle", (PLAIN,), None, None),
     ("int8", ("Q8_0",), 1.3, None),

@@ -212,6 +212,32 @@ def test_the_first_tree_is_smaller_where_its_rows_would_touch_more_experts():
     assert sparse.choose(1, CHANCES[:3]) < dense.choose(1, CHANCES[:3]) == 3
 
 
+def sizer_with_experts(cost):
+    """A second row should read 41% more weights. It has credit for any trial."""
+    sizer = TreeSizer()
+    sizer.expect("cpu", math.sqrt)
+    for rows in [1, 2] * 8:
+        sizer.record(rows, cost(rows))
+    sizer.credit = 1.0
+    return sizer
+
+
+def test_drafts_that_cannot_pay_for_more_experts_get_no_trial_and_earn_none():
+    sizer = sizer_with_experts(math.sqrt)
+    assert usual_rows(sizer, math.sqrt, steps=1, chances=[0.38, 0.37, 0.36]) == 1
+    assert (sizer.credit, sizer.rate) == (1.0, pytest.approx(1, rel=0.05))
+    assert usual_rows(sizer, math.sqrt, steps=1, chances=[0.9]) == 2
+    assert sizer.credit > 1.0
+
+
+def test_experts_that_were_timed_as_cheap_do_not_keep_poor_drafts_out():
+    assert sizer_with_experts(lambda rows: 1.0).choose(1, [0.25]) == 1
+
+
+def test_stalls_do_not_keep_good_drafts_out_for_ever_in_a_model_with_experts():
+    assert usual_rows(sizer_with_experts(lambda rows: rows), math.sqrt, steps=2000, chances=[0.8]) == 2
+
+
 def test_rows_go_to_the_request_that_will_end_last_unless_others_may_join():
     def sizes():
         return [len(draft.tokens) for draft in drafter.propose(batch)]

@@ -21,6 +21,7 @@ class StepCosts:
     def expect(self, device_type: str, weights_read: Callable[[int], float]) -> None:
         """How a step's cost should grow with its rows: more of them may touch more experts."""
         self._expected = functools.cache(lambda rows: math.hypot(FREE_ROWS[device_type] * weights_read(rows), rows))
+        self._more_weights = functools.cache(lambda rows: weights_read(rows + 1) / weights_read(rows))
         self._by_size = [*map(self._expected, SIZES)]
 
     def record(self, rows: int, seconds: float) -> None:
@@ -35,6 +36,10 @@ class StepCosts:
     def seconds(self, rows: int) -> float:
         """In no unit, until a step has been timed."""
         return self._expected(rows) * self._filter.ratio(rows)
+
+    def for_more_experts(self, rows: int) -> float:
+        """The share of a step's time that one more row's experts add: none in a dense model, and at most as timed."""
+        return min(self._more_weights(rows), self.seconds(rows + 1) / self.seconds(rows)) - 1
 
     def doubts(self, sizes: Sequence[int], beside: int) -> list[float]:
         """The standard deviation of the log of each size's cost over that of `beside`."""

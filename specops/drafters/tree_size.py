@@ -26,6 +26,7 @@ class TreeSizer:
         self.costs = StepCosts()
         self.roots = 0
         self.is_short_job = False
+        self.is_hopeless = False  # the present step's drafts, which then earn trials no credit
         self.tokens = self.seconds = 0.0  # expected tokens and seconds of recent steps
         self.credit = self.stake = 0.0  # seconds that trials may lose, and that the present one should
 
@@ -47,10 +48,11 @@ class TreeSizer:
 
     def record(self, rows: int, seconds: float) -> None:
         size = self._size_for(rows)
-        if self.is_timed:  # a trial's charge is corrected both ways, as refunds alone would turn noise into credit
+        if self.is_timed and not self.is_hopeless:
+            # A trial's charge is corrected both ways, as refunds alone would turn noise into credit.
             share = SHORT_JOB_SHARE if self.is_short_job else TRIAL_SHARE
             self.credit += share * seconds + min(max(self.cost(size) - seconds, -self.stake), self.stake)
-        self.stake = 0.0
+        self.stake, self.is_hopeless = 0.0, False
         self.costs.record(size, seconds)
 
     def forget_rate(self) -> None:
@@ -84,6 +86,11 @@ class TreeSizer:
             self.roots, self.tokens, self.seconds = roots, 0.0, 0.0
         if not chances and not spent:
             return 0
+        # Most steps of a text that copies nothing cannot pay for more experts. It has no gain to spend on trials.
+        self.is_hopeless = not spent and chances[0] < roots * self.costs.for_more_experts(roots)
+        if self.is_hopeless:
+            self._follow_rate(roots, self.cost(roots))
+            return 0
         expected = list(itertools.accumulate(chances, initial=float(roots)))
         counts = sorted({0, len(chances), *(size - roots for size in SIZES if 0 < size - roots < len(chances))})
         sizes = [self._size_for(roots + count) for count in counts]
@@ -98,10 +105,13 @@ class TreeSizer:
         at = max(affordable, key=lambda at: tokens[at] / rate - costs[at] * math.exp(-HOPE * doubts[at]))
         self.stake = gains[best] - gains[at]
         self.credit -= self.stake
-        if self.is_timed:
-            self.tokens = self.tokens * RATE_MEMORY + tokens[at]
-            self.seconds = self.seconds * RATE_MEMORY + costs[at] + spent
+        self._follow_rate(tokens[at], costs[at] + spent)
         return counts[at]
+
+    def _follow_rate(self, tokens: float, seconds: float) -> None:
+        if self.is_timed:
+            self.tokens = self.tokens * RATE_MEMORY + tokens
+            self.seconds = self.seconds * RATE_MEMORY + seconds
 
     def _size_for(self, rows: int) -> int:
         """A step with no drafts is a size of its own, so that it can win against the next one up."""
