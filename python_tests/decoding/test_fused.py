@@ -6,6 +6,7 @@ from python_tests.decoding.models import prompts, tiny
 from python_tests.ops.every_form import call_of
 from specops._library import ops
 from specops.runtime.architecture import FUSED_EXPERT_TYPES, FUSED_TYPES
+from specops.runtime.fused import FusedLayer
 
 pytestmark = [pytest.mark.family("linear"), pytest.mark.native]
 
@@ -61,6 +62,21 @@ def test_a_nan_stays_in_its_row_of_fused_experts(backend):
     _, arguments = call_of("_experts_after_attention")
     arguments["x"][1, 3] = torch.nan
     assert ops._experts_after_attention(**arguments).isnan().sum(1).tolist() == [0, 8, 0]
+
+
+@pytest.mark.parametrize("rows", [[], [18], [7, 0, 7]], ids=str)
+@pytest.mark.parametrize("skip", [[], [(-1, "attention")]], ids=["whole", "skip"])
+@pytest.mark.parametrize("make", [tiny, lambda: with_experts("granitemoe")], ids=["dense", "experts"])
+def test_the_last_layer_finishes_only_the_rows_that_need_logits(make, skip, rows, monkeypatch):
+    def after_attention(layer, x, *others):
+        counts.append(len(x))
+        return whole(layer, x, *others)
+
+    session, trees = specops.Session(make()), {0: specops.Draft(prompts(19)[0])}
+    expected, whole, counts = session.forward(trees, skip=skip).logits[rows], FusedLayer.after_attention, []
+    monkeypatch.setattr(FusedLayer, "after_attention", after_attention)
+    torch.testing.assert_close(session.forward(trees, rows=rows, skip=skip).logits, expected, atol=1e-4, rtol=1e-4)
+    assert counts[-2:] == [19, len(rows)]
 
 
 def test_a_prefill_that_takes_threads(backend, monkeypatch):

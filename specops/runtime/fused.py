@@ -135,8 +135,10 @@ class FusedBody:
         states = self._natively(active, body, x[0], given["position_ids"], given.get("output_hidden_states"))
         return self.output(last_hidden_state=states[-1], hidden_states=tuple(states))
 
-    def run(self, active: Any, body: Any, embeddings: Tensor, positions: Tensor, keeps: bool) -> list[Tensor]:
-        """transformers' `hidden_states`; or unless they are to be kept, just the last."""
+    def run(
+        self, active: Any, body: Any, embeddings: Tensor, positions: Tensor, keeps: bool, rows: Tensor | None = None
+    ) -> list[Tensor]:
+        """transformers' `hidden_states`; or unless they are to be kept, just the last. That one has only `rows`."""
         before = ops._before_attention.default
         x, states, skipped = embeddings.float().contiguous(), [], active.skipped
         if "embedding_multiplier" in vars(body):
@@ -151,6 +153,8 @@ class FusedBody:
                 tables = (cos, sin) if layer.is_rotary else (torch.ones_like(cos), torch.zeros_like(sin))
                 qkv = before(x, *tables, layer.gains[0], layer.norms[0].variance_epsilon, *layer.before)
                 attended = attend(admitted, *qkv, scale=attention.scaling)
+            if rows is not None and layer is self.layers[-1]:  # a prefill needs no more of the others than their cache
+                x, attended = x[rows], attended if attended is None else attended[rows]
             x = layer.after_attention(x, attended, layer.mlp not in skipped)
         return [*states, body.norm(x)[None]]
 
@@ -165,7 +169,9 @@ class GpuBody(FusedBody):
     linear = staticmethod(linear)
     takes_experts = False
 
-    def run(self, active: Any, body: Any, embeddings: Tensor, positions: Tensor, keeps: bool) -> list[Tensor]:
+    def run(
+        self, active: Any, body: Any, embeddings: Tensor, positions: Tensor, keeps: bool, rows: Tensor | None = None
+    ) -> list[Tensor]:
         from specops._triton.launching import launch
 
         def normalise(x: Tensor, addend: Tensor | None, norm: Any) -> Any:
@@ -196,7 +202,8 @@ class GpuBody(FusedBody):
             if layer.mlp not in skipped:
                 x, normed = normalise(x, addend, layer.norms[1])
                 addend = linear(launch("layer.plan_swiglu", linear(normed, gate), linear(normed, up)), down)
-        return [*states, normalise(x, addend, body.norm)[1][None]]
+        last = normalise(x, addend, body.norm)[1]
+        return [*states, (last if rows is None else last[rows])[None]]
 
 
 BODIES = {"cpu": FusedBody, "cuda": GpuBody}

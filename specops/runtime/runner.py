@@ -211,8 +211,8 @@ class Pass:
         model, plan, body = self.runner.model, self.plan, self.runner.bare
         assert body
         x = model.model.embed_tokens.weight.index_select(0, plan.tokens)
-        states = body.run(self, model.model, x, plan.positions[None], keeps_states)
-        last = states[-1][0] if rows is None else states[-1][0, rows]
+        states = body.run(self, model.model, x, plan.positions[None], keeps_states, None if keeps_states else rows)
+        last = states[-1][0, rows] if keeps_states and rows is not None else states[-1][0]
         if not head:
             return last, states
         logits = body.linear(last, model.lm_head.weight)
