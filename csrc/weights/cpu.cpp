@@ -56,15 +56,18 @@ void multiply_in_passes(const RowGroup* x, int64_t groups, int rows, const Panel
   const int passes = int(ceil_div(rows, tile_rows(kDots)));
   // The passes each prefetch a share of the next panels, which keeps the memory busy throughout.
   Streams ahead{{}, kBlockBytes / passes};
+  const auto streams = [&](int p) { return passes == 1 && tile.next[p] == tile.panels[p] + groups * kBlockBytes; };
+  const bool to_first_level = streams(0) && streams_to_first_level();  // whole panels would not fit there
   for (int pass = 0, row = 0; pass < passes; ++pass) {
     for (int p = 0; p < kTilePanels; ++p) {
-      const bool streams = passes == 1 && tile.next[p] == tile.panels[p] + groups * kBlockBytes;
-      ahead.from[p] = streams ? tile.panels[p] + lesser<int64_t>(kLookahead, groups * kBlockBytes)
-                              : tile.next[p] + pass * groups * ahead.bytes;
+      ahead.from[p] = streams(p) ? tile.panels[p] + lesser<int64_t>(kLookahead, groups * kBlockBytes)
+                                 : tile.next[p] + pass * groups * ahead.bytes;
     }
     const int count = int(ceil_div(rows - row, passes - pass));
     with_count<tile_rows(kDots)>(count, [&](auto known) {
-      quantized_tile<kBits, kDots, known()>(x + row * groups, groups, tile, ahead, sums + row * kTileOutputs);
+      const auto product = to_first_level ? quantized_tile<kBits, kDots, known(), kFirstLevel>
+                                          : quantized_tile<kBits, kDots, known(), kSecondLevel>;
+      product(x + row * groups, groups, tile, ahead, sums + row * kTileOutputs);
     });
     row += count;
   }

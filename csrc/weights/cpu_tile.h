@@ -96,7 +96,7 @@ struct Streams {
 };
 
 // A group's sum is an exact integer, and the groups are added in order. So a sum is the same in every tile.
-template <int kBits, bool kDots, int kRows>
+template <int kBits, bool kDots, int kRows, int kLevel>
 __attribute__((noinline)) void quantized_tile(const RowGroup* x, int64_t groups, const PanelTile& tile,
                                               const Streams& ahead, float* out) {
   constexpr int kBlockBytes = kPanelOutputs * group_bytes(kBits), kStepBytes = 4 * kPanelOutputs;
@@ -110,7 +110,7 @@ __attribute__((noinline)) void quantized_tile(const RowGroup* x, int64_t groups,
     SPECOPS_UNROLL for (int p = 0; p < kTilePanels; ++p) { blocks[p] = tile.panels[p] + group * kBlockBytes; }
     // One line at a time, between the steps: a burst of prefetches would stall the arithmetic behind it.
     const auto fetch = [&](int line) SPECOPS_INLINE_LAMBDA {
-      SPECOPS_UNROLL for (int p = 0; p < kTilePanels; ++p) prefetch(from[p], group * share + line * spacing, 1);
+      SPECOPS_UNROLL for (int p = 0; p < kTilePanels; ++p) prefetch<kLevel>(from[p], group * share + line * spacing, 1);
     };
     fetch(0);
     Ints sums[kRows][kTileVectors];
