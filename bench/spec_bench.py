@@ -134,7 +134,8 @@ def decoding_rows(model, setting, rounds):
             figures |= figure(model, f"{what}, {setting}", gains["all"], least=least)
         if least_in_a_task:
             task = min(tasks, key=gains.get)
-            figures |= figure(model, f"{what}, {setting}, worst task", gains[task], least=least_in_a_task, note=task)
+            note = f"{task}, {len(seconds(ours, task))} of the prompts"
+            figures |= figure(model, f"{what}, {setting}, worst task", gains[task], least=least_in_a_task, note=note)
     note = f"{len(rounds)} prompts."
     for name in filter(rounds[0][2].get, names):
         counts = sum((texts[name] for _, _, texts in rounds), collections.Counter())
@@ -142,8 +143,10 @@ def decoding_rows(model, setting, rounds):
             f" The texts with {name}, beside plain decoding's: {', '.join(f'{n} {how}' for how, n in counts.items())}."
         )
     ways = {shown(name): {task: totals(name, task) for task in tasks} for name in names}
-    row = dict(title=f"{model}, {setting}", note=note, ways=ways, absent={}, ratios=ratios)
-    return {"decoding": {row["title"]: row}, "figures": figures}
+    # Alone, "auto" has time for many more prompts. That run keeps a table of its own.
+    title = f"{model}, {setting}" + ", auto alone" * ({*names} == {PLAIN, "auto"})
+    row = dict(title=title, note=note, ways=ways, absent={}, ratios=ratios)
+    return {"decoding": {title: row}, "figures": figures}
 
 
 def decoding(subject):

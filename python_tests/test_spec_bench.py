@@ -27,7 +27,13 @@ def test_each_task_is_set_against_the_rivals_best_setting():
     gains = sections["decoding"]["m, greedy"]["ratios"]["int4 over the best of Q4_0 and Q4_K_M"]
     assert {task: gain[0] for task, gain in gains.items()} == pytest.approx({"qa": 2, "rag": 0.75, "all": 1.5})
     worst = sections["figures"]["m: self over plain, greedy, worst task"]
-    assert (worst["value"][0], worst["note"], worst["least"]) == (pytest.approx(1.2), "rag", 1.3)
+    assert (worst["value"][0], worst["note"], worst["least"]) == (pytest.approx(1.2), "rag, 1 of the prompts", 1.3)
+
+
+def test_a_run_of_auto_alone_keeps_a_table_of_its_own():
+    sections = spec_bench.decoding_rows("m", "greedy", [("qa", dict(plain=answer((4, 2)), auto=answer((4, 1))), {})])
+    assert [*sections["decoding"]] == ["m, greedy, auto alone"]
+    assert sections["figures"]["m: auto over plain, greedy, worst task"]["value"][0] == pytest.approx(2)
 
 
 def test_one_answer_has_an_interval_and_the_ratio_of_its_totals():
@@ -62,7 +68,7 @@ def test_a_run_saves_each_part_and_shares_prefills(tmp_path, monkeypatch):
     flags += " --contenders auto int8 transformers --parts decoding batches kl"
     spec_bench.run(spec_bench.parser().parse_args(flags.split()))
     (path,) = (tmp_path / "results").iterdir()
-    assert len(results.load(path)["figures"]) == 5 and "| auto over plain | " in report.page(path)
+    assert len(results.load(path)["figures"]) == 7 and "| auto over plain | " in report.page(path)
     ours = [each for answers in seen for name in ("plain", "auto", "int8") for each in answers.get(name, ())]
     assert {each.prompt_tokens - each.cached_tokens for each in ours} == {1}
 
