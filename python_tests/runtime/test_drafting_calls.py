@@ -125,3 +125,11 @@ def test_a_drafts_paths_and_their_nodes():
     assert draft.nodes_of(torch.tensor([1, 3, 2])) == [0, 2, 3] and Draft([1, 1], [-1, -1]).nodes_of([1]) == [0]
     with pytest.raises(ValueError, match="no token 4 at depth 2"):
         draft.nodes_of([1, 4])
+
+
+@pytest.mark.parametrize(
+    "rows", [torch.tensor([False, False, True]), torch.tensor([1.5]), torch.tensor([[1]]), [1.5], [3], 2, "a"], ids=str
+)
+def test_rows_that_are_not_indices_are_refused(rows):
+    with pytest.raises((TypeError, ValueError), match=r"rows? must be"):
+        specops.Session(tiny()).forward({0: Draft([5, 6, 7])}, rows=rows)

@@ -175,8 +175,8 @@ class Session:
         Args:
             trees: A dict from each sequence's name to a `Draft` of one or more tokens, in which a parent of -1 follows
                 the sequence's last token. It may also be the result of `plan`.
-            rows: `[N]`, a list or a tensor of the only nodes that need logits, counted through all the trees. By
-                default all get them.
+            rows: `[N]`, a list or a tensor of the indices of the only nodes that need logits, counted through all the
+                trees. By default all get them.
             hidden: Indices into transformers' `hidden_states`, whose states are returned too. By default none are.
             head: If False, the pass stops before the LM head, and `logits` holds the head's input, for `lm_head_topk`.
                 It cannot then go with `hidden`.
@@ -213,7 +213,7 @@ class Session:
         if route and (skip or hidden):
             raise ValueError("route sees every layer's input and may skip any, so it cannot go with skip or hidden")
         layers = [whole_number("each hidden layer", layer, -runner.depth - 1, runner.depth) for layer in hidden]
-        kept = None if rows is None else rows.to(self.device).long() if isinstance(rows, Tensor) else self.tensor(rows)
+        kept = None if rows is None else self._rows(rows, len(plan.tokens))
         self._scored = None
         check_wrappers(runner, len(plan.tokens))
         is_draft = skip or route or narrow
@@ -304,6 +304,15 @@ class Session:
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return send(values, self.device)
+
+    def _rows(self, rows: Sequence[int] | Tensor, count: int) -> Tensor:
+        if not isinstance(rows, Tensor):
+            return self.tensor(
+                [whole_number("each row", row, -count, count - 1) for row in as_list("rows", "nodes", rows)]
+            )
+        if rows.dim() != 1 or rows.dtype not in (torch.int32, torch.int64):  # to read its values would wait for a GPU
+            raise TypeError(f"rows must be a vector of int32 or int64 nodes, got {rows.dtype} {[*rows.shape]}")
+        return rows.to(self.device).long()
 
     def _check_length(self, sequence: Hashable, length: int) -> None:
         if self.strict and length > self.runner.positions:

@@ -109,8 +109,8 @@ def _layers_to_round(model: Any, weights: str) -> tuple[dict[str, Tensor | None]
             elif weight.dim() > 1 and id(weight) not in uses.looked_up:
                 balance, largest = balance - weight.numel(), max(largest, (weight.numel(), key))
     if balance <= 0:
-        reason = f"most of its weights are not in plain linear layers, such as {largest[1]}. Run it unquantised"
-        raise _refusal(weights, reason)
+        reason = f"most of its weights are not in plain linear layers, such as {largest[1]}"
+        raise _refusal(weights, f'{reason}. Run it unquantised, with the drafter "auto"')
     return layers, runner.has_scans
 
 

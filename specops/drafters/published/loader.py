@@ -135,7 +135,10 @@ def load_drafter(
     if (build := Mtp if name_or_folder == "mtp" else FORMATS.get(kind or "")) is None:
         found = f"its format is {kind!r:.80}" if kind else f"it is a {_architecture_of(config):.80}"
         code = ", whose own code is never run" if "auto_map" in config else ""
-        raise ValueError(f"the drafter {name} cannot be loaded: {found}{code}. These are read: {', '.join(FORMATS)}")
+        raise ValueError(
+            f"the drafter {name} cannot be loaded: {found}{code}. These are read: {', '.join(FORMATS)}. "
+            "If it is a whole model, load it with from_pretrained and pass that as the drafter"
+        )
     with torch.inference_mode(False), torch.no_grad():
         checkpoint = Checkpoint(name, config, runner, weights, tensors)
         try:
