@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cuda.cuh"
+#include "common/ptx.cuh"
 
 namespace specops {
 
@@ -19,6 +20,18 @@ __device__ __forceinline__ float pick(const Values& values, int index) {
 #pragma unroll
   for (int i = 1; i < kGroup; ++i) value = i == index ? values[i] : value;
   return value;
+}
+
+// In a tree, so that few steps wait for another.
+template <class T, class Join>
+__device__ __forceinline__ T fold(const T (&values)[kGroup], Join join) {
+  const auto pair = [&](int i) { return join(values[i], values[i + 1]); };
+  return join(join(pair(0), pair(2)), join(pair(4), pair(6)));
+}
+
+// NaN if any is.
+__device__ __forceinline__ float max_of(const Values& values) {
+  return fold(values, [](float a, float b) { return ptx::max_or_nan(a, b); });
 }
 
 __device__ __forceinline__ void put(Values& values, int index, float value) {

@@ -1,5 +1,5 @@
-// The instructions that only PTX reaches: asynchronous copies, and messages between the blocks of a cluster. The shim
-// has its own version of this file.
+// The instructions that only PTX reaches, such as asynchronous copies and messages between the blocks of a cluster.
+// The shim has its own version of this file.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -13,6 +13,12 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 }
 
 __device__ __forceinline__ void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+// NaN if either is.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 // From global to shared memory. A thread commits its copies in batches, and then waits for all but the latest few.
 __device__ __forceinline__ void copy_async(uint4* to, const uint4* from) {

@@ -43,7 +43,7 @@ SPECOPS_RULE int choose_last_token(const RelaxedTree& tree, Rows& rows, const En
   const Ranked peak = rows.peak_for_draw(!is_greedy && is_whole && !has_filters(sampler, tree.slot), key);
   if (peak == kSawNan || score_of(peak) == -INFINITY) return -1;
   if (is_greedy) return column_of(peak);
-  const Filtered filtered = apply_filters(sampler, rows, tree.slot, peak, is_whole);
+  const Filtered filtered = apply_filters(sampler, rows, filters_of(sampler, tree.slot), peak, is_whole);
   if (!is_whole) {
     const Residual left =
         open_residual(tree, rows, filtered.distribution, subtracts ? tree.draft_row(ending.node) : -1);

@@ -20,16 +20,16 @@ class GpuStats : public GpuTarget<Extra::none> {
   __device__ __forceinline__ Spread<double> spread(const Distribution& distribution, int node) {
     const float scale = distribution.scale / kLn2;
     Spread<float> own = Spread<float>::nothing();
-    count_while(node, [&](const Values& logits) {
+    count_while(node, [&](const auto& logits) {
       float top = logits[0];
 #pragma unroll
-      for (int i = 1; i < kGroup; ++i) top = fmaxf(top, logits[i]);
+      for (const float logit : logits) top = fmaxf(top, logit);
       own.raise_top(top, scale);
       float total = 0, distances = 0;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        const float distance = logits[i] >= own.top ? 0 : (own.top - logits[i]) * scale;
-        const float weight = logits[i] < distribution.floor ? 0 : exp2f(-distance);
+      for (const float logit : logits) {
+        const float distance = logit >= own.top ? 0 : (own.top - logit) * scale;
+        const float weight = logit < distribution.floor ? 0 : exp2f(-distance);
         total += weight, distances += weight * fminf(distance, 200);
       }
       own.total += total, own.distances += distances;
@@ -43,7 +43,7 @@ class GpuStats : public GpuTarget<Extra::none> {
   }
 
   __device__ __forceinline__ int outranking(int node, Ranked) {
-    if (given_ == kSiblings) count_while(node, [](const Values&) {});
+    if (given_ == kSiblings) count_while(node, [](const auto&) {});
     const int sibling = given_++;
     return int(uint32_t((sibling < 2 ? counts_[0] : counts_[1]) >> sibling % 2 * 32));
   }
@@ -61,7 +61,7 @@ class GpuStats : public GpuTarget<Extra::none> {
     for (int j = 0; j < kSiblings; ++j) {
       if (node >= 0 && args_.tokens) tokens[j] = own_token(args_, *this, node), node = families_.next(node), ++siblings;
     }
-    scan([&](int first, const Values& logits) {
+    scan([&](int first, const auto& logits) {
       use(logits);
 #pragma unroll
       for (int j = 0; j < kSiblings; ++j) {
@@ -74,15 +74,16 @@ class GpuStats : public GpuTarget<Extra::none> {
   }
 
   // Before the token's own group a tie counts too, so the bar is one float lower.
-  __device__ __forceinline__ static unsigned count_in(const Values& logits, int first, Ranked own) {
+  template <int kCount>
+  __device__ __forceinline__ static unsigned count_in(const float (&logits)[kCount], int first, Ranked own) {
     const int before = int(unsigned(column_of(own)) - first);
-    const float bar = from_order_key(uint32_t(own >> 32) - (before >= kGroup));
+    const float bar = from_order_key(uint32_t(own >> 32) - (before >= kCount));
     unsigned count = 0;
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i) count += logits[i] > bar;
-    if (before > 0 && before < kGroup) {
+    for (int i = 0; i < kCount; ++i) count += logits[i] > bar;
+    if (before > 0 && before < kCount) {
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) count += i < before && logits[i] == bar;
+      for (int i = 0; i < kCount; ++i) count += i < before && logits[i] == bar;
     }
     return count;
   }

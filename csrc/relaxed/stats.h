@@ -101,7 +101,7 @@ SPECOPS_RULE void score_family(const TokenStats& args, const Families& families,
   if (samples && has_filters(sampler, slot)) {
     const Ranked peak = rows.peak();
     usable = peak != kSawNan && score_of(peak) > -INFINITY;
-    if (usable) distribution = apply_filters(sampler, rows, slot, peak, false).distribution;
+    if (usable) distribution = apply_filters(sampler, rows, filters_of(sampler, slot), peak, false).distribution;
   }
   const Spread<double> spread = usable ? rows.spread(distribution, node) : Spread<double>::nothing();
   if (!(spread.total > 0)) {

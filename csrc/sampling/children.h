@@ -41,8 +41,8 @@ SPECOPS_RULE void draw_row(const DrawChildren& args, Rows& rows, int64_t row) {
     return is_drawn ? stream_key(seed, root, purpose, uint32_t(args.nodes(row)))
                     : stream_key(seed, root + uint64_t(args.depths(row)), Purpose::fixed, 0);
   };
-  const Distribution distribution =
-      noisy ? apply_filters(sampler, rows, place.slot, peak, false).distribution : unfiltered(peak, 1);
+  Distribution distribution = unfiltered(peak, 1);
+  if (noisy) distribution = apply_filters(sampler, rows, filters_of(sampler, place.slot), peak, false).distribution;
   const double total = peak ? rows.mass(distribution, INFINITY).total : 1;
   const int listed = peak ? rows.rank(distribution, noisy, noisy ? key(Purpose::draft) : 0, args.k) : 0;
   if (!rows.writes()) return;

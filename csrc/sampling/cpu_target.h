@@ -33,7 +33,9 @@ class CpuTarget {
   Ranked best(int index) const { return best_[index]; }
   void narrow(const Distribution& distribution) { row_.narrow(distribution.floor); }
 
-  void open(const Place& place) {
+  template <class Work = Nothing>
+  void open(const Place& place, Work meanwhile = {}) {
+    meanwhile();
     row_.view(sampler_.logits(place.row), sampler_.logits.type, sampler_.columns);
     will_select_ = !only_samples_ || (sampler_.top_k && sampler_.top_k(place.slot) > 1) ||
                    sampler_.top_p.get(place.slot, 1) < kLeastTopPByRetrying;

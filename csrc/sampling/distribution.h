@@ -17,10 +17,13 @@ SPECOPS_INLINE float score_of(Ranked best) { return best ? from_order_key(uint32
 
 SPECOPS_INLINE float inverse_of(float temperature) { return fminf(fmaxf(1 / temperature, FLT_MIN), 1e37f); }
 
-// A GPU takes 2 to the power of a rounded product, as the CPU's vectors do: a third of expf's instructions.
+// A GPU takes 2 to the power of a rounded product and flushes tiny weights to 0, as the CPU's vectors do. That is two
+// instructions, where __expf has five.
 SPECOPS_INLINE float weight_of_log(float log_weight) {
 #ifdef __CUDA_ARCH__
-  return __expf(log_weight);
+  float weight;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"(log_weight * 1.44269504f));
+  return weight;
 #else
   return expf(log_weight);
 #endif
@@ -42,9 +45,9 @@ struct Distribution {
   }
 };
 
-SPECOPS_INLINE Distribution unfiltered(Ranked peak, float temperature) {
+SPECOPS_INLINE Distribution unfiltered(Ranked peak, float scale) {
   const float top = score_of(peak);
-  return {top, column_of(peak), inverse_of(temperature), top == INFINITY ? INFINITY : -FLT_MAX};
+  return {top, column_of(peak), scale, top == INFINITY ? INFINITY : -FLT_MAX};
 }
 
 struct Mass {

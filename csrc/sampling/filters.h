@@ -1,6 +1,6 @@
 // From a row to its distribution, and a draw from that. A back end supplies these passes over the row it last opened:
 //
-//   open(place)                             applies the grammar, bias, penalties and minimum length
+//   open(place, meanwhile)                  applies the grammar, bias, penalties and minimum length; runs `meanwhile`
 //   logit(column), token(column)            one value of that row; the token that a column stands for
 //   peak()                                  the best logit, or kSawNan
 //   kth_largest(distribution, k)            the floor that top-k leaves
@@ -19,10 +19,10 @@
 namespace specops {
 
 // Opens a row and gives its peak, or 0 if it is unusable. A minimum length yields where only stop tokens are left.
-template <class Rows>
-SPECOPS_RULE Ranked open_usable(Rows& rows, Place& place) {
+template <class Rows, class Work = Nothing>
+SPECOPS_RULE Ranked open_usable(Rows& rows, Place& place, Work meanwhile = {}) {
   for (;; place.bans_stops = false) {
-    rows.open(place);
+    rows.open(place, meanwhile);
     const Ranked peak = rows.peak();
     if (peak == kSawNan) return 0;
     if (score_of(peak) > -INFINITY) return peak;
@@ -39,21 +39,35 @@ struct Filtered {
   float whole_floor;  // among the logits from this one up
 };
 
+// A request's temperature and filters.
+struct Filters {
+  float scale;        // 1 / temperature
+  float min_p_depth;  // of its floor under the top; negative without one
+  float top_p;
+  int top_k;  // 0 without one
+};
+
+SPECOPS_RULE Filters filters_of(const Sampler& sampler, int64_t slot) {
+  const float scale = inverse_of(sampler.temperature.get(slot, 1)), min_p = sampler.min_p.get(slot, 0);
+  const int64_t top_k = sampler.top_k ? sampler.top_k(slot) : 0;
+  return {scale, min_p > 0 ? -logf(fminf(min_p, 1)) / scale : -1, sampler.top_p.get(slot, 1),
+          top_k > 0 && top_k < sampler.columns ? int(top_k) : 0};
+}
+
 // With `one_draw`, top-p may be left to `sample`, which does without its floor.
 template <class Rows>
-SPECOPS_RULE Filtered apply_filters(const Sampler& sampler, Rows& rows, int64_t slot, Ranked peak, bool one_draw) {
-  Distribution distribution = unfiltered(peak, sampler.temperature.get(slot, 1));
-  const int64_t top_k = sampler.top_k ? sampler.top_k(slot) : 0;
-  const float min_p = sampler.min_p.get(slot, 0);
-  const float least = min_p > 0 ? distribution.top + logf(fminf(min_p, 1)) / distribution.scale : -FLT_MAX;
-  float top_p = sampler.top_p.get(slot, 1);
+SPECOPS_RULE Filtered apply_filters(const Sampler& sampler, Rows& rows, const Filters& filters, Ranked peak,
+                                    bool one_draw) {
+  Distribution distribution = unfiltered(peak, filters.scale);
+  const float least = filters.min_p_depth >= 0 ? distribution.top - filters.min_p_depth : -FLT_MAX;
+  float top_p = filters.top_p;
 
   // The orders differ only in the tokens among which top-p is measured.
   if (sampler.order == FilterOrder::vllm || !(top_p < 1)) distribution.floor = fmaxf(distribution.floor, least);
-  if (top_k > 0 && top_k < sampler.columns) {
+  if (filters.top_k) {
     const bool rescales = sampler.order == FilterOrder::sglang && top_p > 0 && top_p < 1;
     const double whole = rescales ? rows.mass(distribution, INFINITY).total : 0;
-    distribution.floor = rows.kth_largest(distribution, int(top_k));
+    distribution.floor = rows.kth_largest(distribution, filters.top_k);
     rows.narrow(distribution);
     if (rescales) top_p = float(top_p * whole / rows.mass(distribution, INFINITY).total);
   }

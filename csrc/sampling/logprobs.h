@@ -22,7 +22,7 @@ SPECOPS_RULE void score_token(const TokenLogprobs& args, Rows& rows, int64_t ind
   int rank = 0, listed = 0;
   if (peak) {
     if (sampler.temperature.get(slot, 0) > 0)
-      distribution = apply_filters(sampler, rows, slot, peak, false).distribution;
+      distribution = apply_filters(sampler, rows, filters_of(sampler, slot), peak, false).distribution;
     normaliser = logf(float(rows.mass(distribution, INFINITY).total));
     if (args.n) listed = rows.rank(distribution, false, 0, args.n);
     const float logit = rows.logit(int(token));

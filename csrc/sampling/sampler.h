@@ -90,6 +90,11 @@ struct Place {
   bool bans_stops;
 };
 
+// The default for work that can overlap the reading of a row.
+struct Nothing {
+  SPECOPS_INLINE void operator()() const {}
+};
+
 struct Sampler {
   FloatRows logits;
   int columns;        // of the logits

@@ -32,6 +32,7 @@ struct Slicing {
     slot_bytes = kTeamThreads * (kGroup * (has_halves ? 2 : 4) + 4 * has_mask_words);
     const int rounds = int(ceil_div(sampler.columns, team_size * kTeamThreads * kGroup));
     holds = rounds <= greater(kRingSlots, (most_bytes - slots_offset) / slot_bytes);
+    holds_bfloat16 = holds && has_halves && logits.type == Dtype::bfloat16;
     slot_mask = holds ? ~0 : kRingSlots - 1;
     bytes = slots_offset + (holds ? rounds : kRingSlots) * slot_bytes;
   }
@@ -41,7 +42,7 @@ struct Slicing {
   int copied_columns;  // those that whole, aligned groups cover
   bool rewrites;       // a group is changed after it arrives
   bool has_halves;     // the passes read 16-bit values
-  bool has_mask_words, holds;
+  bool has_mask_words, holds, holds_bfloat16;
 };
 
 template <Extra kExtra>
@@ -59,15 +60,19 @@ class RowSlice {
   // A type that every logit of the open row fits exactly.
   __device__ Dtype precision() const { return is_edited() ? Dtype::float32 : sampler_.logits.type; }
 
-  // By the whole block.
-  __device__ __forceinline__ void open(const Place& place) {
+  // By the whole block. `meanwhile` runs while the row is on its way.
+  template <class Work>
+  __device__ __forceinline__ void open(const Place& place, Work meanwhile) {
     row_ = int(place.row), logits_ = sampler_.logits(place.row);
     if constexpr (kExtra == Extra::edits) is_edited_ = sampler_.has_edits() && edits().open(sampler_, place);
-    if (!slicing_.holds) return;
-    if (slicing_.rewrites) return fill(*this, 0);
+    if (slicing_.holds && slicing_.rewrites) {
+      fill(*this, 0);
+    } else if (slicing_.holds) {
 #pragma unroll 1
-    for (int first = start(), slot = 0; first < sampler_.columns; first += step()) copy(first, slot++);
+      for (int first = start(), slot = 0; first < sampler_.columns; first += step()) copy(first, slot++);
+    }
     ptx::commit_copies();
+    meanwhile();
     ptx::wait_for_copies<0>();
   }
 
@@ -83,6 +88,26 @@ class RowSlice {
     if (!is_allowed(column)) return -INFINITY;
     const float logit = load_float(logits_, sampler_.logits.type, column);
     return is_edited() ? edited(*this, column, logit) : logit;
+  }
+
+  // Calls `use(first column, logits)` for each of this thread's groups.
+  template <class Use>
+  __device__ __forceinline__ void scan(Use use) const {
+    Values logits;
+    if (slicing_.holds_bfloat16) {  // the usual case, without the four branches a round of `read`
+      const uint4* group = &own<uint4>(0);
+#pragma unroll 1
+      for (int first = start(); first < sampler_.columns; first += step(), group += kTeamThreads) {
+        RawGroup{*group, {}, true}.decode(Dtype::bfloat16, logits);
+        use(first, logits);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int first = start(), round = 0; first < sampler_.columns; first += step(), ++round) {
+      read(round, first, logits);
+      use(first, logits);
+    }
   }
 
   // A pass reads each of this thread's rounds, in order.

@@ -40,24 +40,26 @@ class GpuTarget {
   __device__ __forceinline__ float logit(int column) const { return slice_.logit(column); }
   __device__ void narrow(const Distribution&) {}
 
-  __device__ __forceinline__ void open(const Place& place) {
+  template <class Work = Nothing>
+  __device__ __forceinline__ void open(const Place& place, Work meanwhile = {}) {
     drop_list();
-    slice_.open(place);
+    slice_.open(place, meanwhile);
   }
 
   __device__ __forceinline__ Ranked peak() {
     float top = -INFINITY;
-    int best = -1;
-    bool nan = false;
-    scan([&](int first, const Values& logits) {
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        nan |= logits[i] != logits[i];
-        if (logits[i] > top) top = logits[i], best = first + i;
-      }
+    int column = 0;
+    Values best = {};  // the first group that has the top
+    slice_.scan([&](int first, const Values& logits) {
+      const float group_top = max_of(logits);
+      if (group_top > top) column = first, memcpy(best, logits, sizeof best);
+      top = ptx::max_or_nan(top, group_top);
     });
-    own_top_ = top;
-    return reduce(nan ? kSawNan : best < 0 ? 0 : ranked(top, best), Max());
+    int index = 0;
+#pragma unroll
+    for (int i = kGroup - 1; i >= 0; --i) index = best[i] == top ? i : index;
+    own_top_ = top, own_column_ = column + index;
+    return reduce(top != top ? kSawNan : top > -INFINITY ? ranked(top, own_column_) : 0, Max());
   }
 
   // The k-th largest of the tops of 256 parts of the row is a little under the row's own, and costs no pass. So one
@@ -65,14 +67,22 @@ class GpuTarget {
   // Either way the row ends as a list exactly if its survivors fit one, whatever the team's size.
   __device__ __forceinline__ float kth_largest(const Distribution& distribution, int k) {
     constexpr int kMostByTops = kTeamThreads * 7 / 8;
-    bool on_tops = k <= kMostByTops;
-    if (on_tops) shared_.list[threadIdx.x] = team_.max_by_part(ranked(own_top_, 0)), listed_ = kTeamThreads;
+    float least = distribution.floor;
 #pragma unroll 1
-    for (;; on_tops = false) {
-      const int enough = on_tops ? k + (kTeamThreads - k) / 4 : is_list() ? 0 : kMaxListed;
-      const Edge edge = select<false>(distribution, [&](uint64_t) { return uint64_t(k); }, enough);
-      if (!on_tops && (is_list() || edge.reached > kMaxListed)) return edge.logit;
-      gather(edge.logit);
+    for (bool on_tops = k <= kMostByTops;; on_tops = false) {
+      if (on_tops) {
+        const uint32_t top = uint32_t(team_.max_by_part(order_key(own_top_)));
+        least = kth_in_block(top, least, distribution.top, k, k + (kTeamThreads - k) / 8);
+      } else if (is_list() && listed_ <= kTeamThreads) {
+        const Ranked own = int(threadIdx.x) < listed_ ? shared_.list[threadIdx.x] : 0;
+        return kth_in_block(uint32_t(own >> 32), least, distribution.top, k, 0);
+      } else {
+        const auto wanted = [&](uint64_t) { return uint64_t(k); };
+        const Edge edge = select<false>(distribution, wanted, is_list() ? 0 : kMaxListed);
+        if (is_list() || edge.reached > kMaxListed) return edge.logit;
+        least = edge.logit;
+      }
+      gather(least);
     }
   }
 
@@ -87,13 +97,13 @@ class GpuTarget {
 
   __device__ __forceinline__ Mass mass(const Distribution& distribution, float pivot) {
     uint64_t total = 0, above = 0;
-    scan([&](int, const Values& logits) {
+    scan([&](int, const auto& logits) {
       float group_total = 0, group_above = 0;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        const float weight = distribution.weight(logits[i]);
+      for (const float logit : logits) {
+        const float weight = distribution.weight(logit);
         group_total += weight;
-        group_above += logits[i] > pivot ? weight : 0;
+        if (logit > pivot) group_above += weight;
       }
       total += to_fixed(group_total), above += to_fixed(group_above);
     });
@@ -103,8 +113,8 @@ class GpuTarget {
   }
 
   __device__ __forceinline__ Ranked draw(const Distribution& distribution, uint64_t key) {
-    Ranked best = ranked(distribution.perturbed(distribution.top, token(distribution.best), key), distribution.best);
-    scan_scores(distribution, true, key, best, [&](Ranked next) { best = greater(best, next); });
+    Ranked best = is_list() ? 0 : score(distribution, true, key, distribution.top, distribution.best);
+    scan_scores(distribution, true, key, score_of(best), [&](Ranked next) { return best = greater(best, next); });
     return reduce(best, Max());
   }
 
@@ -112,11 +122,17 @@ class GpuTarget {
   __device__ __forceinline__ int rank(const Distribution& distribution, bool noisy, uint64_t key, int count) {
     Ranked first = 0, second = 0, taken = kSawNan;
     bool has_more = true;
+    float least = -INFINITY;
+    if (!is_list()) {  // if `count` of the block's threads reach a score with their tops, nothing under it is listed
+      const Ranked own = own_top_ >= distribution.floor ? score(distribution, noisy, key, own_top_, own_column_) : 0;
+      least = kth_in_block(uint32_t(own >> 32), least, noisy ? kMaxGumbel : distribution.top, count, count + count / 2);
+    }
     int listed = 0;
     for (; listed < count; ++listed) {
       if (!first && has_more) {
-        scan_scores(distribution, noisy, key, second, [&](Ranked next) {
+        scan_scores(distribution, noisy, key, least, [&](Ranked next) {
           if (next < taken) second = greater(second, lesser(first, next)), first = greater(first, next);
+          return second;
         });
         has_more = second;
       }
@@ -131,9 +147,9 @@ class GpuTarget {
 
   __device__ __forceinline__ int count_above(Ranked own) {
     unsigned count = 0;
-    scan([&](int first, const Values& logits) {
+    scan([&](int column, const auto& logits) {
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) count += ranked(logits[i], first + i) > own;
+      for (const float logit : logits) count += ranked(logit, column++) > own;
     });
     return int(reduce(count, Sum()));
   }
@@ -148,23 +164,10 @@ class GpuTarget {
     return team_.reduce(value, join, is_list());
   }
 
-  // Calls `use(first column, logits)` for each of this thread's groups. A list's entry is a group with one logit.
+  // Calls `use(first column, logits)` for each of this thread's groups. A list's entry is a group of one.
   template <class Use>
   __device__ __forceinline__ void scan(Use use) const {
-    const int step = is_list() ? kTeamThreads : slice_.step(), end = is_list() ? listed_ : sampler_.columns;
-#pragma unroll 1
-    for (int at = is_list() ? int(threadIdx.x) : slice_.start(), round = 0; at < end; at += step, ++round) {
-      Values logits;
-      int first = at;
-      if (is_list()) {
-#pragma unroll
-        for (int i = 1; i < kGroup; ++i) logits[i] = -INFINITY;
-        logits[0] = score_of(shared_.list[at]), first = column_of(shared_.list[at]);
-      } else {
-        slice_.read(round, first, logits);
-      }
-      use(first, logits);
-    }
+    is_list() ? scan_list(use) : slice_.scan(use);
   }
 
   // Passes read the whole row again.
@@ -182,23 +185,46 @@ class GpuTarget {
 
   __device__ bool is_list() const { return listed_ >= 0; }
 
-  // Gives `use` every score that may pass `to_beat`: the log-weight plus noise, or else the logit.
   template <class Use>
-  __device__ __forceinline__ void scan_scores(const Distribution& distribution, bool noisy, uint64_t key,
-                                              const Ranked& to_beat, Use use) const {
-    scan([&](int first, const Values& logits) {
-      const float least = score_of(to_beat);
+  __device__ __forceinline__ void scan_list(Use use) const {
+#pragma unroll 1
+    for (int at = threadIdx.x; at < listed_; at += kTeamThreads) {
+      const float logit[] = {score_of(shared_.list[at])};
+      use(column_of(shared_.list[at]), logit);
+    }
+  }
+
+  // The log-weight plus noise, or else the logit.
+  __device__ __forceinline__ Ranked score(const Distribution& distribution, bool noisy, uint64_t key, float logit,
+                                          int column) const {
+    return ranked(noisy ? distribution.perturbed(logit, token(column), key) : logit, column);
+  }
+
+  // Gives `use` every score that may reach both `least` and what `use` last returned.
+  template <class Use>
+  __device__ __forceinline__ void scan_scores(const Distribution& distribution, bool noisy, uint64_t key, float least,
+                                              Use use) const {
+    if (is_list()) {
+      return scan_list([&](int column, const auto& logit) {
+        if (logit[0] >= distribution.floor) use(score(distribution, noisy, key, logit[0], column));
+      });
+    }
+    const auto may_pass = [&](float logit, uint32_t bits) {
+      const float pattern = float(bit_cast<int32_t>(float(int32_t(bits >> 1))));
+      const float bound = noisy ? distribution.log_weight(logit) + gumbel_bound(pattern) : logit;
+      return (logit >= distribution.floor) & (bound >= least);
+    };
+    slice_.scan([&](int first, const Values& logits) {
+      uint32_t bits[kGroup] = {};
+#pragma unroll
+      for (int i = 0; noisy && i < kGroup; ++i) bits[i] = token_bits(key, uint32_t(token(first | i)));
+      // Most groups fail even with their best logit and their best noise together.
+      if (!may_pass(max_of(logits), fold(bits, [](uint32_t a, uint32_t b) { return lesser(a, b); }))) return;
       unsigned hopeful = 0;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        const float pattern =
-            float(bit_cast<int32_t>(float(int32_t(token_bits(key, uint32_t(token(first + i))) >> 1))));
-        const float bound = noisy ? distribution.log_weight(logits[i]) + gumbel_bound(pattern) : logits[i];
-        hopeful |= unsigned(logits[i] >= distribution.floor && bound >= least) << i;
-      }
+      for (int i = 0; i < kGroup; ++i) hopeful |= unsigned(may_pass(logits[i], bits[i])) << i;
       for_each_bit(hopeful, [&](int i) {
-        use(ranked(noisy ? distribution.perturbed(pick(logits, i), token(first + i), key) : pick(logits, i),
-                   first + i));
+        least = fmaxf(least, score_of(use(score(distribution, noisy, key, pick(logits, i), first + i))));
       });
     });
   }
@@ -209,11 +235,12 @@ class GpuTarget {
     if (threadIdx.x == 0) shared_.gathered = 0;
     __syncthreads();
     if (own_top_ >= least) {
-      scan([&](int first, const Values& logits) {
+      slice_.scan([&](int first, const Values& logits) {
+        if (max_of(logits) < least) return;
         unsigned kept = 0;
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) kept |= unsigned(logits[i] >= least) << i;
-        unsigned at = kept ? atomicAdd(&shared_.gathered, unsigned(__popc(kept))) : 0;
+        unsigned at = atomicAdd(&shared_.gathered, unsigned(__popc(kept)));
         for_each_bit(kept, [&](int i) {
           if (at < kMaxListed) shared_.list[at++] = ranked(pick(logits, i), first + i);
         });
@@ -224,6 +251,28 @@ class GpuTarget {
     if (total <= kMaxListed) listed_ = total;
   }
 
+  // The low bits of an order key that are 0 in all of the row's.
+  __device__ __forceinline__ int unused_bits() const {
+    const Dtype type = slice_.precision();
+    return type == Dtype::bfloat16 ? 16 : type == Dtype::float16 ? 13 : 0;
+  }
+
+  // The k-th largest of one order key from each thread, or `floor` if that is more. It may stop early, at a lower bound
+  // that no more than `enough` reach. A probe is one barrier. They go down from the top in growing steps, then bisect.
+  __device__ __forceinline__ float kth_in_block(uint32_t key, float floor, float top, int k, int enough) const {
+    const int dropped = unused_bits();
+    const uint32_t under_floor = (order_key(floor) - 1) >> dropped;
+    uint32_t low = under_floor, high = order_key(top) >> dropped;
+#pragma unroll 1
+    for (uint32_t step = 1u << 22 >> dropped; low < high; step = greater(step, 2 * step)) {
+      const uint32_t probe = high - lesser(step, (high - low) / 2);
+      const int reached = __syncthreads_count(key >> dropped >= probe);
+      if (reached >= k) low = probe;
+      if (reached < k || reached <= enough) high = probe - 1;
+    }
+    return low == under_floor ? floor : from_order_key(low << dropped);
+  }
+
   // The logit at which, going down from the top, the count or the mass reaches `wanted(its total)`. It may stop early,
   // at a lower bound that no more than `enough` reach.
   //
@@ -231,8 +280,7 @@ class GpuTarget {
   // top and its last takes all the rest, so a bfloat16 edge over a quarter of the top needs no second round.
   template <bool kByMass, class Wanted>
   __device__ __forceinline__ Edge select(const Distribution& distribution, Wanted wanted, uint64_t enough) {
-    const Dtype type = slice_.precision();
-    const int dropped = type == Dtype::bfloat16 ? 16 : type == Dtype::float16 ? 13 : 0;
+    const int dropped = unused_bits();
     // The edge's key is from `high - span` to `high`.
     uint32_t high = order_key(distribution.top) >> dropped,
              span = high - ((order_key(distribution.floor) - 1) >> dropped) - 1;
@@ -260,11 +308,12 @@ class GpuTarget {
   __device__ __forceinline__ uint64_t sum_bins(const Distribution& distribution, uint32_t span, int shift,
                                                Depth depth_of) {
     uint64_t last = 0;  // most of a row can fall in the last bin, where atomics would queue
-    scan([&](int, const Values& logits) {
-      unsigned bins[kGroup];
-      uint64_t amounts[kGroup];
+    scan([&](int, const auto& logits) {
+      constexpr int kCount = sizeof logits / sizeof(float);
+      unsigned bins[kCount];
+      uint64_t amounts[kCount];
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
+      for (int i = 0; i < kCount; ++i) {
         const uint32_t depth = depth_of(logits[i]);
         bins[i] = depth >> shift;
         amounts[i] = depth > span ? 0 : kByMass ? to_fixed(distribution.weight(logits[i])) : 1;
@@ -280,7 +329,8 @@ class GpuTarget {
 
   Team team_;
   int listed_ = -1;
-  float own_top_ = 0;  // of this thread's part of the row, from `peak`
+  float own_top_ = 0;   // of this thread's part of the row, from `peak`
+  int own_column_ = 0;  // the first that has it
 };
 
 }  // namespace specops

@@ -36,16 +36,22 @@ class Walk {
     const Sampler& sampler = args_.sampler;
     trial_ = {};  // or a GPU would hold the last node's in registers all through the passes
     Place place = tree_.place(node_, sampler.bans_stops(tree_.request, depth_));
-    const Ranked peak = open_usable(rows_, place);
+    bool samples = false;
+    Filters filters{};
+    uint64_t key = 0;
+    const Ranked peak = open_usable(rows_, place, [&] {  // while a GPU waits for the row
+      samples = !sampler.is_greedy(tree_.slot);
+      if (!samples) return;
+      filters = filters_of(sampler, tree_.slot);
+      key = tree_.drawn ? tree_.key(0, Purpose::emit, node_) : tree_.key(tree_.root() + depth_, Purpose::fixed, 0);
+    });
     if (!peak) return {Decision::kUnusable, -1};
     int token = column_of(peak);
-    if (!sampler.is_greedy(tree_.slot)) {
+    if (samples) {
       const bool tests = tree_.drawn && has_children(node_, depth_) && (kTraversal || tree_.has_draft(node_));
-      const Filtered filtered = apply_filters(sampler, rows_, tree_.slot, peak, !tests);
+      const Filtered filtered = apply_filters(sampler, rows_, filters, peak, !tests);
       if (tests) return test_children(filtered.distribution, place.bans_stops);
-      token = sample(
-          rows_, filtered,
-          tree_.drawn ? tree_.key(0, Purpose::emit, node_) : tree_.key(tree_.root() + depth_, Purpose::fixed, 0));
+      token = sample(rows_, filtered, key);
     }
     return {token, tree_.child_holding(node_, token)};
   }

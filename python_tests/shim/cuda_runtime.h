@@ -47,7 +47,8 @@ const Exchanged& exchange(unsigned mask, uint64_t value);
 }  // namespace shim
 
 void __syncthreads();
-int __syncthreads_or(int vote);
+int __syncthreads_count(int vote);
+inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) > 0; }
 inline void __syncwarp() { shim::exchange(~0u, 0); }
 inline int __ffs(unsigned x) { return __builtin_ffs(int(x)); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }

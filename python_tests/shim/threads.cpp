@@ -62,7 +62,7 @@ struct Block {
   std::unique_ptr<uint4[]> shared;
   unsigned live_threads;
   Barrier barrier;
-  bool votes = false, voted = false;  // before the next barrier, and before the last
+  int votes = 0, voted = 0;  // before the next barrier, and before the last
 };
 
 struct Warp {
@@ -272,11 +272,11 @@ using namespace shim;
 
 void __syncthreads() {
   Block& block = *running_warp->block;
-  meet(block.barrier, cluster.block_threads, [&] { block.voted = std::exchange(block.votes, false); });
+  meet(block.barrier, cluster.block_threads, [&] { block.voted = std::exchange(block.votes, 0); });
 }
 
-int __syncthreads_or(int vote) {
-  running_warp->block->votes |= vote != 0;
+int __syncthreads_count(int vote) {
+  running_warp->block->votes += vote != 0;
   __syncthreads();
   return running_warp->block->voted;
 }

@@ -12,6 +12,8 @@ namespace specops::ptx {
 
 inline void prefetch(const void*) {}
 
+inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+
 // It copies twice, so that the sanitizers see both addresses. The shim then spoils the copy until it is waited for.
 template <class T>
 void copy_async(T* to, const T* from) {
