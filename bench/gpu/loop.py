@@ -70,6 +70,7 @@ def check_text(model, tokens):
 def decode(model, drafter, **options):
     """The speed of the first run that is warm and captures no graph; and the count of replays."""
     decoder, prompt = specops.Decoder(model, drafter, **options), prompt_for(model)
+    decoder.graphs.shares = False  # as in a long job, where each common size has its own graph
     for run in range(MOST_RUNS):
         captures = decoder.graphs.captures
         (result,) = decoder.generate([prompt], NEW_TOKENS[model.device.type])
@@ -81,6 +82,15 @@ def decode(model, drafter, **options):
     return result.stats, decoder.graphs
 
 
+def first_call(model, drafter):
+    """What a new decoder adds to compiled kernels, as in each `model.generate`."""
+    decoder = specops.Decoder(model, drafter)
+    (result,) = decoder.generate([prompt_for(model)], NEW_TOKENS[model.device.type])
+    check_text(model, result.tokens)
+    step, captures = 1e6 * result.stats.seconds / result.stats.steps, decoder.graphs.captures
+    return f"a new decoder takes {step:,.0f} µs a step, with {captures} captured"
+
+
 def time_ours(device, name, layers=None):
     model = random_model(device, layers)
     weights = sum(each.nbytes for each in model.parameters()) - model.get_input_embeddings().weight.nbytes
@@ -90,7 +100,8 @@ def time_ours(device, name, layers=None):
         measured[mode] = speed.seconds / speed.steps
     unreplayed = [f"{steps} steps ran eagerly: {why}" for why, steps in graphs.eager.items() if mode == "graph"]
     unfused = [] if specops.Session(model).architecture.fused else ["its layers are not fused"]
-    return measured | {"note": "; ".join([f"{speed.tokens / speed.steps:.1f} tokens a step", *unreplayed, *unfused])}
+    notes = f"{speed.tokens / speed.steps:.1f} tokens a step", first_call(model, DRAFTERS[name]())
+    return measured | {"note": "; ".join([*notes, *unreplayed, *unfused])}
 
 
 @functools.cache

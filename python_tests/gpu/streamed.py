@@ -69,7 +69,7 @@ def counts(compiler, model, drafter):
 
 if __name__ == "__main__":
     with (
-        mock.patch.multiple(graphs, DEVICES=["cpu"], Capturer=Capturer),
+        mock.patch.multiple(graphs, DEVICES=["cpu"], Capturer=Capturer, PATIENCE=2),
         mock.patch.object(passes, "Capturer", Capturer),
         mock.patch.dict(fused.BODIES, cpu=fused.GpuBody),
         mock.patch.object(launching, "launch", launch),
@@ -87,7 +87,7 @@ if __name__ == "__main__":
         small = tiny(head_dim=32, initializer_range=0.05).half()
         print(json.dumps(counts(compiler, tiny("bamba"), Varied())))
         print(json.dumps(counts(compiler, next(models).half(), Varied())))
-        graphs.ROWS = (8, 128)  # the target's sizes have been shown
+        graphs.ROWS = (8, 64, 128)  # the target's sizes have been shown
         for make in (
             lambda model: specops.ModelDrafter(small, width=8, vocab=range(20)),
             lambda model: drafters.recent_keys(model, 8, keep_first=2),

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import specops
-from python_tests.decoding.models import Oracle, Recorder, greedy, prompts, tiny, tokens_of, transformers
+from python_tests.decoding.models import GROUPED, Oracle, Recorder, greedy, prompts, tiny, tokens_of, transformers
 from python_tests.runtime.pretended_gpu import pretended_gpu
 from python_tests.runtime.test_users_model import ROTARY, adapted
 from specops import drafters
@@ -27,6 +27,7 @@ ON_GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_availab
 @pytest.fixture(params=["cpu", ON_GPU])
 def device(request, monkeypatch):
     monkeypatch.setattr(graphs, "ROWS", (1, 4, 16, 64, 128))
+    monkeypatch.setattr(graphs, "PATIENCE", 2)
     monkeypatch.setitem(drafters.recycling.FREE_ROWS, "cpu", 30)
     return request.param
 
@@ -265,6 +266,19 @@ def test_graphs_serve_later_calls_until_the_cache_must_grow(device, monkeypatch)
         assert tokens_of(decode(decoder, batch)) == plain(model, batch)
         captures.append(decoder.graphs.captures)
     assert captures == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(("model_type", "captures"), [("llama", [1, 1, 4]), ("mixtral", [4, 4, 4])])
+def test_small_trees_share_a_graph_until_they_are_common_unless_there_are_experts(
+    model_type, captures, device, monkeypatch
+):
+    monkeypatch.setattr("specops.runtime.request.LIKELY_TOKENS", 64)  # so that the cache never grows
+    model = tiny(model_type, **GROUPED).to(device)
+    decoder, found = specops.Decoder(model, Keeper(40, 9, 2, 0)), []
+    for _ in captures:
+        assert tokens_of(decode(decoder, BATCH[1:2], 5)) == plain(model, BATCH[1:2], 5)
+        found.append(decoder.graphs.captures)
+    assert found == captures and not decoder.graphs.eager
 
 
 def test_a_kept_decoder_follows_weights_types_settings_and_adapters(device, monkeypatch):

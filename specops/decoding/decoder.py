@@ -89,7 +89,7 @@ class Decoder:
             model = quantize_model(model, weights)
         self.model, self.share, self._runner = model, share, admit(model)
         self.lock = threading.RLock()  # held for a whole `generate`, and for each step of a stream
-        self.graphs, self._drafter = Graphs(graphs), make_drafter(drafter, model, weights)
+        self.graphs, self._drafter = Graphs(graphs, shares=drafter is not None), make_drafter(drafter, model, weights)
         if controller is not None:
             self._drafter = Controlled(self._drafter, controller)
         for layer in self._drafter.observed_layers:

@@ -26,6 +26,9 @@ DEVICES = ("cuda",)
 # Up to about 128 rows a pass only reads the weights, so padding is free. Past the last, launches hide behind the work.
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
 LEAST_PAGES, MOST_PAGES = 128, 4096  # in a row of the page table, unless a text has more
+# A capture takes as long as some 15 steps, and padding to SHARED_ROWS a few percent of one. So smaller passes share
+# that size's graph, and a size gets its own only after PATIENCE of them.
+SHARED_ROWS, PATIENCE = 64, 256
 
 
 class Size(NamedTuple):
@@ -42,9 +45,11 @@ class Graphs:
         replays: how many steps were replayed.
         eager: how many were not, by the reason.
         captures: how many graphs have been made.
+        shares: whether small passes share one graph at first, which pays if their sizes vary.
     """
 
-    def __init__(self, enabled: bool = True) -> None:
+    def __init__(self, enabled: bool = True, shares: bool = True) -> None:
+        self.shares = shares
         self.enabled, self.replays, self.captures, self.eager = enabled, 0, 0, Counter[str]()
         self._reason: str | None = None  # why no pass of this batch is replayed
         self.clear()
@@ -57,6 +62,7 @@ class Graphs:
     def clear(self) -> None:
         """Frees the graphs and the cache. The next batch makes them again."""
         self._graphs: dict[Any, Graph | str] = {}  # or why there is none
+        self._passes = Counter[Size]()  # since those were dropped
         self._capturer: Capturer | None = None
         self._snapshot: Snapshot | None = None
         self._cache: Cache | None = None
@@ -127,10 +133,14 @@ class Graphs:
         assert self._snapshot
         held = plan.cache.page_count, plan.cache.slot_count, self._snapshot.addresses_now()
         if held != self._held:  # the cache has grown, or a weight has moved
-            self._graphs, self._capturer, self._held = {}, None, held
+            self._graphs, self._passes, self._capturer, self._held = {}, Counter(), None, held
         most = max(end - start for start, end in itertools.pairwise(plan.bounds))
         words = -(-most // 32) if plan.mask is None else plan.mask.shape[1]
         size = self._size(len(plan.tokens), words, *plan.block_table.shape)
+        self._passes[size] += 1
+        # With experts, padding would read more of them.
+        if self.shares and self._passes[size] <= PATIENCE and not runner.architecture.experts:
+            size = size._replace(rows=max(size.rows, SHARED_ROWS), words=max(size.words, SHARED_ROWS // 32))
         key = size, head, bool(plan.watcher), *hidden
         if key not in self._graphs:
             self._capturer = self._capturer or Capturer(runner.device)
