@@ -44,9 +44,9 @@ def test_attention_counts_keys_read_again_and_its_workspace():
 
 def test_the_shims_records_name_the_kernel(shim):
     [(op, _, [launch], (moved, least))] = gpu_launches.describe({"": gpu_shapes.CUDA_CALLS["Gated DeltaNet"]})
-    assert (op, launch["grid"], launch["threads"]) == ("delta_commit", (32, 128, 1), 128)
+    assert (op, launch["grid"], launch["threads"]) == ("delta_commit", (32, 64, 1), 128)
     assert gpu_binaries.plain_name(launch["symbol"]) == "recurrent_commit_kernel<(Decay)0, true>"
-    assert launch["shared"] == 4 * 8 * (3 * 256 + 1)
+    assert launch["shared"] == 4 * 8 * (3 * 256 + 4)
     assert 2 * 32 * 32 * 128 * 128 * 4 < least < moved < 1.1 * least  # the state, in and out
 
 

@@ -6,6 +6,15 @@
 
 namespace specops {
 
+// A float32 or 16-bit value as it is stored. Nothing waits for the load until `from_bits`, so several can be in flight.
+__device__ __forceinline__ uint32_t load_bits(const void* data, Dtype type, int64_t index = 0) {
+  return type == Dtype::float32 ? static_cast<const uint32_t*>(data)[index] : static_cast<const uint16_t*>(data)[index];
+}
+
+__device__ __forceinline__ float from_bits(uint32_t bits, Dtype type) {
+  return type == Dtype::float16 ? from_float16(bits) : bit_cast<float>(bits << (type == Dtype::bfloat16 ? 16 : 0));
+}
+
 // Layers that differ only in their addresses. A `Layer` has kViews views, which `for_each_view` visits with an index.
 template <class Layer>
 struct LayerList {

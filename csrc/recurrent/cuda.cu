@@ -7,35 +7,65 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kBlocksPerSm = 4;
+constexpr int kRows = 2;  // of the state, in each thread's registers
+constexpr int kQuad = 4;  // columns that move together
 constexpr int kStagedSteps = 8;
 constexpr int kStagedWidth = 256;  // a block's columns, or its rows
-static_assert(kMaxStateColumns <= kStagedWidth && kMaxStateColumns <= kGroup * kWarp);
+constexpr float kLog2E = 1.44269504f;
+static_assert(kMaxStateColumns <= kStagedWidth && kMaxStateColumns <= 2 * kQuad * kWarp);
 static_assert(sizeof(RecurrentCommit) + sizeof(LayerList<RecurrentLayer>) < 4096, "the limit on kernel parameters");
 
-// A thread keeps eight columns of this many rows in registers. Mamba-1 keeps as much of A beside them.
-SPECOPS_INLINE constexpr int rows_a_thread(Decay decay) { return decay == Decay::entry ? 2 : 4; }
+// Mamba-1 has half as many, and keeps as much of A beside them.
+SPECOPS_INLINE constexpr int columns_a_thread(Decay decay) { return (decay == Decay::entry ? 2 : 4) * kQuad; }
 
-// The inputs of a few steps, made once for the whole block.
-struct Staged {
-  alignas(16) float keys[kStagedSteps][kStagedWidth];
-  alignas(16) float decays[kStagedSteps][kStagedWidth];  // one factor, or one a column; for Decay::entry, a step a row
-  float values[kStagedSteps][kStagedWidth];
-  float strengths[kStagedSteps];
+// Mamba-1's rows share only their keys, so its blocks make one pass, and keep no registers for another.
+SPECOPS_INLINE constexpr bool has_passes(Decay decay) { return decay != Decay::entry; }
+
+// The inputs of one step, made once for the whole block.
+struct Step {
+  alignas(16) float keys[kStagedWidth];    // as given: `inverse_norm` scales what they meet
+  alignas(16) float decays[kStagedWidth];  // one factor, or one a column; for Decay::entry, a step a row
+  float values[kStagedWidth];
+  float strength, inverse_norm;
 };
 
-// Over each run of `lanes` neighbouring lanes, a power of two.
-__device__ __forceinline__ float sum_over(int lanes, float value) {
+// Over each run of `lanes` neighbouring lanes, a power of two from 2 on.
+template <int kCount>
+__device__ __forceinline__ void sum_over(int lanes, float (&values)[kCount]) {
 #pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    if (distance >= lanes) continue;
-    value += bit_cast<float>(uint32_t(__shfl_xor_sync(kAllLanes, bit_cast<uint32_t>(value), distance)));
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    if (distance > 1 && distance >= lanes) break;
+#pragma unroll
+    for (float& value : values)
+      value += bit_cast<float>(uint32_t(__shfl_xor_sync(kAllLanes, bit_cast<uint32_t>(value), distance)));
   }
-  return value;
 }
 
-__device__ __forceinline__ float step_of(const Recurrence& recurrence, const RecurrentLayer& layer, int64_t node,
-                                         int head, int index) {
-  float step = layer.gates(node, head, index) + (layer.biases ? layer.biases(head, index) : 0.0f);
+// One access of a `Word`'s width, into registers.
+template <class Word>
+__device__ __forceinline__ void load_word(void* to, const void* from) {
+  const Word word = *static_cast<const Word*>(from);
+  memcpy(to, &word, sizeof word);
+}
+
+// A lane's share of a vector: every 32nd value from `first`, or 0 from `end` on. Nothing waits until one is used.
+template <int kCount>
+struct Share {
+  uint32_t bits[kCount] = {};
+  Dtype type;
+
+  __device__ __forceinline__ Share(const Strided& view, const char* start, int first, int end, int64_t stride = 1)
+      : type(view.type) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (view && i * kWarp < end - first) bits[i] = load_bits(start, type, (int64_t(first) + i * kWarp) * stride);
+    }
+  }
+
+  __device__ __forceinline__ float operator[](int i) const { return from_bits(bits[i], type); }
+};
+
+__device__ __forceinline__ float step_of(const Recurrence& recurrence, float step) {
   if (recurrence.softplus) step = greater(step, 0.0f) + log1pf(expf(-fabsf(step)));
   return lesser(greater(step, recurrence.least_step), recurrence.most_step);
 }
@@ -45,65 +75,151 @@ struct BlockRows {
   int width;  // the columns, with the padding that threads hold
 };
 
-// One warp stages one step. Padding gets a key and a value of zero, so it stays zero.
+// One warp stages one step, with its loads in flight together. Padding gets a key of zero, so it stays zero.
 template <Decay kDecay, bool kDelta>
 __device__ __forceinline__ void stage(const Recurrence& recurrence, const RecurrentLayer& layer, const BlockRows& rows,
-                                      int64_t node, int place, Staged& staged) {
+                                      int64_t node, Step& step) {
+  constexpr int kEach = 4, kGates = kDecay == Decay::head ? 1 : kEach;
   const int lane = threadIdx.x % kWarp, head = rows.head, group = recurrence.group_of(head);
-  const float rate = kDecay == Decay::entry ? 0 : layer.head_rate(head, kDelta);
-  Values key;
-  load_group(layer.keys.at(node, group), layer.keys.type, recurrence.columns, lane * kGroup, 0)
-      .decode(layer.keys.type, key);
+  float strength = 0, squares[1] = {};
 #pragma unroll 1
-  for (int row = lane; row < rows.count; row += kWarp) {
-    const bool real = rows.first + row < recurrence.rows;
-    staged.values[place][row] = real ? layer.values(node, head, rows.first + row) : 0;
-    if (kDecay == Decay::entry)
-      staged.decays[place][row] = real ? step_of(recurrence, layer, node, head, rows.first + row) : 0;
-  }
-#pragma unroll 1
-  for (int column = lane; kDecay == Decay::column && column < rows.width; column += kWarp) {
-    staged.decays[place][column] =
-        column < recurrence.columns ? expf(rate * step_of(recurrence, layer, node, head, column)) : 0;
-  }
-  if (kDecay != Decay::entry && lane == 0) {
-    float strength = kDecay == Decay::head ? step_of(recurrence, layer, node, head, 0) : 0;
-    if (kDecay == Decay::head) staged.decays[place][0] = expf(rate * strength);
-    if (kDelta) strength = layer.betas(node, head);
-    staged.strengths[place] = recurrence.beta_sigmoid ? 1 / (1 + expf(-strength)) : strength;
-  }
-  float squares = 0;
+  for (int done = 0; done < greater(rows.width, rows.count); done += kEach * kWarp) {
+    const int own = done + lane, gate = kDecay == Decay::head ? 0 : kDecay == Decay::entry ? rows.first + own : own;
+    const int end = rows.first + rows.count, gate_end = kDecay == Decay::entry ? end : recurrence.columns;
+    const Share<kEach> keys(layer.keys, layer.keys.at(node, group), own, recurrence.columns);
+    const Share<kEach> values(layer.values, layer.values.at(node, head), rows.first + own, end);
+    const Share<kGates> gates(layer.gates, layer.gates.at(node, head), gate, gate_end, layer.gates.strides[2]);
+    const Share<kGates> biases(layer.biases, layer.biases.at(head), gate, gate_end, layer.biases.strides[1]);
+    const Share<1> given_rate(layer.rates, layer.rates.at(head), 0, kDecay != Decay::entry);
+    const Share<1> beta(layer.betas, layer.betas.at(node, head), 0, kDelta);
+    const float rate = !kDelta ? given_rate[0] : layer.rates ? -expf(given_rate[0]) : 1;
 #pragma unroll
-  for (int i = 0; i < kGroup; ++i) squares += key[i] * key[i];
-  const float scale = kDelta && recurrence.l2norm ? 1 / sqrtf(sum_over(kWarp, squares) + kNormEpsilon) : 1;
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) staged.keys[place][lane * kGroup + i] = key[i] * scale;
+    for (int i = 0; i < kEach; ++i) {
+      const int place = own + i * kWarp;
+      step.keys[place] = keys[i], step.values[place] = values[i];
+      squares[0] = fmaf(keys[i], keys[i], squares[0]);
+      if (i >= kGates) continue;
+      const float size = step_of(recurrence, gates[i] + biases[i]);
+      step.decays[place] = kDecay == Decay::entry ? size : expf(rate * size);
+      strength = kDelta ? beta[0] : size;
+    }
+  }
+  float inverse_norm = 1;
+  if (kDelta && recurrence.beta_sigmoid) strength = 1 / (1 + expf(-strength));
+  if (kDelta && recurrence.l2norm) sum_over(kWarp, squares), inverse_norm = 1 / sqrtf(squares[0] + kNormEpsilon);
+  if (lane == 0) step.strength = strength * inverse_norm, step.inverse_norm = inverse_norm;
 }
 
-// Eight columns of a row whose columns may have any stride.
-__device__ __forceinline__ RawGroup load_columns(const char* row, Dtype type, int64_t stride, int columns, int first) {
-  if (stride == 1) return load_group(row, type, columns, first, 0);
-  uint32_t w[kGroup];
+// A thread's entries of a matrix: neighbouring rows, and in each, quads that are `gap` columns apart. Neighbouring
+// lanes have neighbouring quads, so that a warp moves whole sectors.
+template <int kColumns>
+struct Tile {
+  using Entries = float[kRows][kColumns];
+
+  char* start;
+  Dtype type;
+  const int64_t* strides;
+  int rows, columns;  // from `start` to the edges
+  int gap;
+
+  __device__ __forceinline__ bool has_whole_quads() const {
+    return strides[1] == 1 && (strides[0] | columns) % kQuad == 0 && aligned_to(start, kQuad * float_bytes(type));
+  }
+
+  // Visits the entries inside the edges, `kEach` at a time.
+  template <int kEach, class Visit>
+  __device__ __forceinline__ void for_each(int bytes, Visit visit) const {
+    const int64_t stride = (kEach == 1 ? strides[1] : 1) * bytes;
 #pragma unroll
-  for (int i = 0; i < kGroup; ++i)
-    w[i] = first + i < columns ? bit_cast<uint32_t>(load_float(row, type, (first + i) * stride)) : 0;
-  return {{w[0], w[1], w[2], w[3]}, {w[4], w[5], w[6], w[7]}, false};
+    for (int r = 0; r < kRows; ++r) {
+      char* quad = start + r * strides[0] * bytes;
+      int left = r < rows ? columns : 0;
+#pragma unroll
+      for (int first = 0; first < kColumns; first += kQuad, quad += gap * stride, left -= gap) {
+#pragma unroll
+        for (int i = 0; i < kQuad; i += kEach) {
+          if (i < left) visit(quad + i * stride, r, first + i);
+        }
+      }
+    }
+  }
+
+  // Into zeros, which stay past the edges.
+  __device__ __forceinline__ void load(Entries& to) const {
+    const bool whole = has_whole_quads();
+    if (whole && type == Dtype::float32) {
+      return for_each<kQuad>(4, [&](char* place, int r, int i) { load_word<uint4>(to[r] + i, place); });
+    }
+    uint32_t bits[kRows][kColumns] = {};
+    if (whole) {
+      for_each<kQuad>(2, [&](char* place, int r, int i) { load_word<uint2>(bits[r] + i, place); });
+    } else {
+      for_each<1>(float_bytes(type), [&](char* place, int r, int i) { bits[r][i] = load_bits(place, type); });
+    }
+#pragma unroll
+    for (int n = 0; n < kRows * kColumns; ++n) {
+      const int r = n / kColumns, i = n % kColumns;
+      to[r][i] = from_bits(whole ? bits[r][i - i % kQuad + i % kQuad / 2] >> i % 2 * 16 : bits[r][i], type);
+    }
+  }
+
+  __device__ __forceinline__ void store(const Entries& from) const {
+    const auto word = [&](int r, int i) { return bit_cast<uint32_t>(from[r][i]); };
+    const auto half = [&](int r, int i) -> uint32_t {
+      return type == Dtype::bfloat16 ? to_bfloat16(from[r][i]) : to_float16(from[r][i]);
+    };
+    if (!has_whole_quads()) {
+      for_each<1>(float_bytes(type), [&](char* place, int r, int i) { store_float(place, type, 0, from[r][i]); });
+    } else if (type == Dtype::float32) {
+      for_each<kQuad>(4, [&](char* place, int r, int i) {
+        *reinterpret_cast<uint4*>(place) = {word(r, i), word(r, i + 1), word(r, i + 2), word(r, i + 3)};
+      });
+    } else {
+      for_each<kQuad>(2, [&](char* place, int r, int i) {
+        *reinterpret_cast<uint2*>(place) = {half(r, i) | half(r, i + 1) << 16, half(r, i + 2) | half(r, i + 3) << 16};
+      });
+    }
+  }
+};
+
+// Takes a thread's tile, which starts at `row` and `column` of the block, through one step.
+template <Decay kDecay, bool kDelta, int kColumns>
+__device__ __forceinline__ void advance(float (&h)[kRows][kColumns], const float (&rates)[kRows][kColumns],
+                                        const Step& step, int row, int column, int lanes) {
+  float key[kColumns], decays[kColumns], known[kRows] = {};
+#pragma unroll
+  for (int i = 0; i < kColumns; i += kQuad) {
+    load_word<uint4>(key + i, step.keys + column + i * lanes);
+    if (kDecay == Decay::column) load_word<uint4>(decays + i, step.decays + column + i * lanes);
+  }
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      h[r][i] *= kDecay == Decay::entry  ? exp2f(step.decays[row + r] * kLog2E * rates[r][i])
+                 : kDecay == Decay::head ? step.decays[0]
+                                         : decays[i];
+      if (kDelta) known[r] = fmaf(h[r][i], key[i], known[r]);
+    }
+  }
+  if (kDelta) sum_over(lanes, known);
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    float written = kDelta ? fmaf(-step.inverse_norm, known[r], step.values[row + r]) : step.values[row + r];
+    written *= kDecay == Decay::entry ? step.decays[row + r] : step.strength;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) h[r][i] = fmaf(written, key[i], h[r][i]);
+  }
 }
 
-__device__ __forceinline__ void store_columns(char* row, Dtype type, int64_t stride, int columns, int first,
-                                              const Values& values) {
-  if (stride == 1) return store_group(row, type, columns, first, values);
-#pragma unroll 1
-  for (int i = 0; i < lesser(kGroup, columns - first); ++i)
-    store_float(row, type, (first + i) * stride, pick(values, i));
-}
-
-// Grid: requests, blocks of rows, layers. `lanes` threads share a row. The state is read once and written once.
+// Grid: requests, blocks of `height` rows, layers. 2^`log_lanes` threads share a row. The state is read once and
+// written once, in passes over the block's rows, which share a short run's staged steps.
 template <Decay kDecay, bool kDelta>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     recurrent_commit_kernel(const __grid_constant__ RecurrentCommit args,
-                            const __grid_constant__ LayerList<RecurrentLayer> layers, const int lanes) {
-  constexpr int kRows = rows_a_thread(kDecay);
+                            const __grid_constant__ LayerList<RecurrentLayer> layers, const int log_lanes,
+                            const int height) {
+  constexpr int kColumns = columns_a_thread(kDecay);
   const Recurrence& recurrence = args.recurrence;
   const int64_t request = blockIdx.x;
   const Route route = args.slots.route(request);
@@ -112,64 +228,38 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (!route.writes(length)) return;
 
   const RecurrentLayer layer = layers[blockIdx.z];
-  const Strided& state = layer.state;
-  const int spacing = kThreads / lanes, a_head = gridDim.y / recurrence.heads, columns = recurrence.columns;
-  const BlockRows rows{int(blockIdx.y) / a_head, int(blockIdx.y) % a_head * spacing * kRows, spacing * kRows,
-                       lanes * kGroup};
-  const int own = threadIdx.x / lanes, column = threadIdx.x % lanes * kGroup;
-
-  RawGroup raw[kRows] = {};
-  Values h[kRows], rates[kRows] = {};
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const int row = rows.first + own + r * spacing;
-    if (row >= recurrence.rows) continue;
-    if (!route.fresh)
-      raw[r] = load_columns(state.at(route.from, rows.head, row), state.type, state.strides[3], columns, column);
-    if (kDecay != Decay::entry) continue;
-    const Strided& A = layer.rates;
-    load_columns(A.at(rows.head, row), A.type, A.strides[2], columns, column).decode(A.type, rates[r]);
-  }
-
-  Staged& staged = shared_memory<Staged>();
-  const auto stage_from = [&](int64_t first) {
-#pragma unroll 1
-    for (int place = threadIdx.x / kWarp; place < kStagedSteps && first + place < length; place += kThreads / kWarp) {
-      stage<kDecay, kDelta>(recurrence, layer, rows, args.runs.row(request, span, first + place), place, staged);
-    }
-    __syncthreads();
-  };
-  stage_from(0);  // while the state is on its way
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) raw[r].decode(state.type, h[r]);
+  const int lanes = 1 << log_lanes, a_head = gridDim.y / recurrence.heads, first = blockIdx.y % a_head * height;
+  const BlockRows rows{int(blockIdx.y / a_head), first, lesser(height, recurrence.rows - first), lanes * kColumns};
+  const int own = (threadIdx.x >> log_lanes) * kRows, column = (threadIdx.x & (lanes - 1)) * kQuad;
+  const Strided &state = layer.state, &A = layer.rates;
+  Step* steps = &shared_memory<Step>();
 
 #pragma unroll 1
-  for (int64_t step = 0; step < length; ++step) {
-    const int place = int(step % kStagedSteps);
-    if (step > 0 && place == 0) __syncthreads(), stage_from(step);
-    const float *key = staged.keys[place] + column, *decays = staged.decays[place];
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const int row = own + r * spacing;
-      const float strength = kDecay == Decay::entry ? decays[row] : staged.strengths[place];
-      float known = 0;
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        h[r][i] *=
-            kDecay == Decay::entry ? expf(strength * rates[r][i]) : decays[kDecay == Decay::head ? 0 : column + i];
-        known = fmaf(h[r][i], key[i], known);
+  for (int start = 0; start < rows.count; start += kThreads * kRows >> log_lanes) {
+    const int row = start + own;
+    const auto tile_at = [&](char* place, Dtype type, const int64_t* strides) {
+      return Tile<kColumns>{place, type, strides, rows.count - row, recurrence.columns - column, lanes * kQuad};
+    };
+    auto tile = tile_at(state.at(route.from, rows.head, first + row, column), state.type, state.strides + 2);
+    float h[kRows][kColumns] = {}, rates[kRows][kColumns] = {};
+    if (!route.fresh) tile.load(h);
+    if (kDecay == Decay::entry) tile_at(A.at(rows.head, first + row, column), A.type, A.strides + 1).load(rates);
+#pragma unroll 1
+    for (int64_t done = 0; done < length; done += kStagedSteps) {
+      const int count = int(lesser<int64_t>(length - done, kStagedSteps));
+      if (start == 0 || length > kStagedSteps) {  // a float32 state is still on its way
+        __syncthreads();
+#pragma unroll 1
+        for (int place = threadIdx.x / kWarp; place < count; place += kThreads / kWarp)
+          stage<kDecay, kDelta>(recurrence, layer, rows, args.runs.row(request, span, done + place), steps[place]);
+        __syncthreads();
       }
-      const float written = strength * (staged.values[place][row] - (kDelta ? sum_over(lanes, known) : 0));
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) h[r][i] = fmaf(written, key[i], h[r][i]);
+#pragma unroll 1
+      for (int place = 0; place < count; ++place) advance<kDecay, kDelta>(h, rates, steps[place], row, column, lanes);
     }
-  }
-
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const int row = rows.first + own + r * spacing;
-    if (row < recurrence.rows)
-      store_columns(state.at(route.to, rows.head, row), state.type, state.strides[3], columns, column, h[r]);
+    tile.start = state.at(route.to, rows.head, first + row, column);
+    tile.store(h);
+    if (!has_passes(kDecay)) break;
   }
 }
 
@@ -177,15 +267,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 void recurrent_commit_cuda(const RecurrentCommit& args, const RecurrentLayer* layers, int64_t count, void* stream) {
   const Recurrence& recurrence = args.recurrence;
-  int lanes = 2;  // with fewer, a block's rows would not fit the staging
-  while (lanes * kGroup < recurrence.columns) lanes *= 2;
-  const int64_t blocks =
-      recurrence.heads * ceil_div(recurrence.rows, kThreads / lanes * rows_a_thread(recurrence.decay));
+  int log_lanes = 1;
+  while (columns_a_thread(recurrence.decay) << log_lanes < recurrence.columns) ++log_lanes;
+  const auto blocks = [&](int height) { return recurrence.heads * ceil_div(recurrence.rows, height); };
+  const int64_t requests = args.runs.batch.requests, two_waves = 2 * kBlocksPerSm * multiprocessors();
   for_each_layer_list(layers, count, [&](const LayerList<RecurrentLayer>& list, unsigned size) {
-    const dim3 grid(unsigned(args.runs.batch.requests), unsigned(blocks), size);
-    const Launch launch{recurrence.delta ? "delta_commit" : "ssm_commit", grid, kThreads, stream, sizeof(Staged)};
+    int height = kThreads * kRows >> log_lanes;
+    while (has_passes(recurrence.decay) && height < kStagedWidth && requests * size * blocks(2 * height) >= two_waves)
+      height *= 2;
+    const dim3 grid(unsigned(requests), unsigned(blocks(height)), size);
+    const Launch launch{recurrence.delta ? "delta_commit" : "ssm_commit", grid, kThreads, stream,
+                        kStagedSteps * sizeof(Step)};
     with_recurrence(recurrence, [&](auto decay, auto delta) {
-      launch(recurrent_commit_kernel<decltype(decay)::value, decltype(delta)::value>, args, list, lanes);
+      launch(recurrent_commit_kernel<decltype(decay)::value, decltype(delta)::value>, args, list, log_lanes, height);
     });
   });
 }

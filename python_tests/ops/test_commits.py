@@ -5,7 +5,16 @@ import torch
 
 import specops
 from python_tests.ops.cases import FLOATS, floats, ints, same_bits, scattered, untouched
-from python_tests.ops.recurrent_cases import KINDS, Layer, RandomBatch, assert_near, commit, paths_of, unit_layer
+from python_tests.ops.recurrent_cases import (
+    KINDS,
+    RECURRENCES,
+    Layer,
+    RandomBatch,
+    assert_near,
+    commit,
+    paths_of,
+    unit_layer,
+)
 
 pytestmark = pytest.mark.family("ssm_commit")
 F32, BF16, F16 = FLOATS
@@ -57,6 +66,40 @@ def test_a_run_gives_the_bits_of_its_single_steps(backend, kind, columns, fresh)
     for node in range(19):
         commit(backend, [stepped], **one_request(19, [node]), fresh=torch.tensor([fresh and node == 0]))
     assert same_bits(layer.state, stepped.state)
+
+
+@pytest.mark.parametrize("kind", RECURRENCES)
+@pytest.mark.parametrize(("steps", "rows", "columns"), [(8, 259, 20), (9, 35, 132)])
+def test_the_size_of_the_batch_changes_no_bit(backend, kind, steps, rows, columns):
+    """In a batch that fills a GPU, a block makes several passes, and stages a run of over 8 steps again for each."""
+    alone, padding = Layer(kind, steps, (1, 1, rows, columns), BF16), 1100 if backend.name == "cuda" else 50
+    crowded = alone.changed()
+    check(backend, [alone], **one_request(steps))
+    batch = dict(slots=ints([0] + [-1] * padding), cu_nodes=ints([0] + [steps] * (padding + 1)))
+    commit(backend, [crowded], **batch, path=None, lengths=ints([steps] + [0] * padding))
+    assert same_bits(crowded.state, alone.state)
+
+
+@pytest.mark.parametrize("kind", ["mamba1", "gdn"])
+@pytest.mark.parametrize("stored", FLOATS)
+@pytest.mark.parametrize(("first", "end", "width"), [(4, 24, 28), (2, 22, 28), (4, 22, 28), (4, 24, 26)])
+def test_a_state_inside_wider_rows_is_all_that_is_written(backend, kind, stored, first, end, width):
+    """A GPU moves four columns at once, unless their address, their count or the rows' stride forbids it."""
+    layer, memory = Layer(kind, 2, (1, 1, 6, end - first), stored=stored, slots=1), torch.ones(1, 1, 8, width)
+    memory = memory.to(stored)
+    layer.state = memory[:, :, :6, first:end].copy_(layer.state)
+    check(backend, [layer], **one_request(2))
+    layer.state.fill_(1)
+    assert (memory == 1).all()
+
+
+@pytest.mark.parametrize(("taps", "steps"), [(3, 1), (15, 2)])
+@pytest.mark.parametrize(("dtype", "stored"), [(BF16, F32), (F32, F16)])
+def test_the_convolution_shifts_its_taps_in_place(backend, taps, steps, dtype, stored):
+    state, x = torch.randn(1, 530, taps).to(stored), torch.randn(steps, 530).to(dtype)
+    expected = torch.cat([state[0, :, steps:], x.T.to(stored)], 1)
+    backend.conv_commit([state], x=[x], **one_request(steps))
+    assert torch.equal(state[0], expected)
 
 
 @pytest.mark.parametrize("kind", ["mamba1", "mamba2"])
