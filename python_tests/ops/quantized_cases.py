@@ -37,6 +37,8 @@ REFUSALS = [
 # Every row of the launcher's tile table, at its most rows.
 COMPILED = {
     "planes, 4 bits": dict(nodes=1, bits=4),
+    "planes, 5 nodes": dict(nodes=5),
+    "planes, float16": dict(dtype=torch.float16),
     "planes, 8 nodes": dict(nodes=8, softcap=9.0),
     "planes, 32 nodes": dict(softcap=9.0),
     "planes, wide": dict(dim=256, dtype=torch.float16),

@@ -112,7 +112,7 @@ def plain_attention(q, planes, table, counts, cu_nodes, bits, **options):
     [
         (16, (1, 1), [2, 0, 1], 3, FLOATS[0], dict(softcap=2.0)),
         (80, (6, 2), [7], 2, FLOATS[2], dict(scale=0.2)),
-        (144, (2, 1), [2], 1, torch.float32, {}),  # a GPU scores wide float32 heads by pieces
+        (144, (2, 1), [2], 1, torch.float32, {}),  # a GPU's warps take such heads in two runs
         pytest.param(64, (3, 3), [1, 2, 3, 4, 5], 20, FLOATS[0], {}, marks=large),
         pytest.param(128, (8, 2), [1, 30], 9, FLOATS[1], {}, marks=large),
         pytest.param(256, (2, 1), [1, 0, 9], 2, FLOATS[0], dict(scale=-1.0), marks=large),
@@ -135,6 +135,55 @@ def test_attention_is_plain_attention_on_the_dequantised_values(
     assert out.dtype == dtype
     torch.testing.assert_close((out.float(), lse), expected, atol=tolerance, rtol=tolerance)
     assert lse[rows - 1 :].tolist() == [[value] * heads[0] for value in (-INF, 0, 0)]
+
+
+def check_one_request(backend, q, planes, counts, bits):
+    batch = torch.arange(len(planes))[None], ints(counts), ints([0, len(q)])
+    out, lse = backend.quantized_attention(q, planes, *batch, bits=bits)
+    expected, tolerance = plain_attention(q, planes, *batch, bits), TOLERANCE[q.dtype]
+    torch.testing.assert_close((out.float(), lse), expected, atol=tolerance, rtol=tolerance)
+
+
+@attending
+@pytest.mark.parametrize(("nodes", "pages", "dim"), [(20, 11, 64), (2, 19, 48)], ids=["few splits", "many splits"])
+def test_a_gpus_splits_take_several_pages_each(backend, nodes, pages, dim):
+    keys, values = torch.randn(2, pages, 128, 1, dim) + torch.randn(2, pages, 1, 1, dim)
+    counts = [pages - row % pages for row in range(nodes)]
+    check_one_request(backend, torch.randn(nodes, 2, dim).half(), quantize(keys, values), counts, 8)
+
+
+@attending
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_an_outlier_or_an_offset_costs_the_rest_of_its_group_no_precision(backend, bits, dtype):
+    keys, values = torch.randn(2, 1, 128, 1, 16)
+    keys[0, 0, 0, :8], keys[..., 8], keys[..., 9] = -300, 3, keys[..., 9] + 100
+    values[..., 0], values[0, 5] = 300, 2
+    q = torch.randn(4, 2, 16) * 3
+    q[..., :8] = q[..., :8].abs()  # so that the outlier gets no weight
+    check_one_request(backend, q.to(dtype), quantize(keys, values), [1] * 4, bits)
+
+
+@attending
+@pytest.mark.filterwarnings("ignore:All-NaN")  # from Triton's interpreter
+def test_a_nan_in_the_keys_spoils_only_the_rows_that_see_its_page(backend):
+    keys, values = torch.randn(2, 2, 128, 1, 16)
+    keys[1, 7, 0, 3] = NAN
+    q, batch = torch.randn(2, 1, 16).bfloat16(), (ints([[0, 1]]), ints([1, 2]), ints([0, 2]))
+    out, lse = backend.quantized_attention(q, quantize(keys, values), *batch)
+    assert out.isnan().sum((1, 2)).tolist() == [0, 16] and lse.isnan().flatten().tolist() == [False, True]
+
+
+@attending
+@pytest.mark.native
+def test_a_split_that_a_row_does_not_see_adds_nothing_to_it(backend):
+    if not backend.is_gpu:
+        pytest.skip("the splits are a GPU's")
+    keys, values = torch.randn(2, 2, 128, 1, 16)
+    values[1, 7, 0, 3] = NAN
+    batch = ints([[0, 1]]), ints([1, 2]), ints([0, 2])
+    out, _ = backend.quantized_attention(torch.randn(2, 1, 16), quantize(keys, values), *batch)
+    assert out.isnan().sum((1, 2)).tolist() == [0, 16]
 
 
 @attending

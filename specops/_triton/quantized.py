@@ -7,8 +7,11 @@ import triton
 from torch import Tensor
 
 from specops._triton import quantized_kernels as kernels
-from specops._triton.attention import MAX_SPLITS, WARPS_PER_SM
-from specops._triton.launching import Chip, Launch, dot_type, power_of_two, result
+from specops._triton.attention import MAX_SPLITS
+from specops._triton.launching import Chip, Launch, power_of_two, result
+from specops._triton.plane_kernels import PAIR, WARPS
+
+PIECES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}  # the bfloat16s that hold a type's precision
 
 
 def plan_quantize(
@@ -29,13 +32,20 @@ def plan_quantize(
     return None, [Launch(kernels.quantize, (len(targets), heads, (dim + tokens) // kernels.BAND.value), args, options)]
 
 
-def _join_splits(values: Tensor, lse: Tensor, splits: int, block_v: int) -> tuple[tuple[Tensor, Tensor], list[Launch]]:
+def _tiles(arch: int, pairs: int, dim: int, bits: int, pieces: int) -> dict[str, int]:
+    """Sizes that spill no register, and fit in the chip's shared memory."""
+    rows = min(max(pairs, 8), 8 if dim > 128 or pieces > 2 else 32 if arch == 90 and pieces == 1 else 16)
+    is_light = rows == 8 and bits == 4 and dim <= 128 and pieces == 1
+    return {"block_rows": rows, "stages": 2 if dim > 128 and bits == 8 else 3, "warps_per_sm": 16 if is_light else 8}
+
+
+def _join_splits(values: Tensor, lse: Tensor, splits: int) -> tuple[tuple[Tensor, Tensor], list[Launch]]:
     """Where the splits store their results, and the launch that joins them, if there are several."""
     if splits == 1:
         return (values, lse), []
     parts = lse.new_empty(splits, *values.shape), lse.new_empty(splits, *lse.shape)
-    value_dim, width = values.shape[2], min(block_v, 128)
-    options = {"VALUE_DIM": value_dim, "BLOCK_V": width, "MAX_SPLITS": 8 if splits <= 8 else MAX_SPLITS}
+    value_dim, (most, width) = values.shape[2], (8, 128) if splits <= 8 else (MAX_SPLITS, 32)
+    options = {"VALUE_DIM": value_dim, "BLOCK_V": width, "MAX_SPLITS": most}
     grid = lse.numel(), triton.cdiv(value_dim, width)
     return parts, [Launch(kernels.merge_splits, grid, (*parts, values, lse, splits), options)]
 
@@ -57,29 +67,26 @@ def plan_attention(
     results = result(out, 0, q, *q.shape), result(out, 1, q, rows, heads, dtype=torch.float32)
     if rows == 0:
         return results, []
-    group, block_d, (exact, dot) = heads // kv_heads, power_of_two(dim), dot_type(q)
-    is_heavy = exact or block_d > 128
+    group, pieces = heads // kv_heads, PIECES[q.dtype]
     pairs = power_of_two(triton.cdiv(rows, max(requests, 1)) * group)
-    block_m = min(max(pairs, 16), 16 if is_heavy else 64 if chip.arch in (90, 100) else 32)  # more would spill
-    block_n = 128 if chip.interpreted else 16 if exact and block_d > 64 else 32 if is_heavy else 64
-    warps = 8 if block_m > 32 or (exact and block_d > 128) else 4
-    tiles = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": warps, "num_stages": 5}
     tiles = chip.settings(
-        "attend_planes", tiles | {"programs_per_sm": WARPS_PER_SM // warps},
+        "attend_planes", _tiles(chip.arch, pairs, dim, bits, pieces),
         dtype=q.dtype, dim=dim, bits=bits, pairs=pairs, heads=power_of_two(requests * kv_heads),
     )  # fmt: skip
-    columns = plane_table.shape[1] if pages else 0
-    busy = max(triton.cdiv(rows * group, tiles["BLOCK_M"]), min(requests, rows)) * kv_heads
-    splits = max(1, min(tiles.pop("programs_per_sm") * chip.multiprocessors // busy, columns, MAX_SPLITS))
-    parts, merges = _join_splits(*results, splits, block_d)
+    block_m, columns = tiles["block_rows"], plane_table.shape[1] if pages else 0
+    busy = max(triton.cdiv(rows * group, block_m), min(requests, rows)) * kv_heads
+    splits = max(1, min(tiles["warps_per_sm"] // WARPS.value * chip.multiprocessors // busy, columns, MAX_SPLITS))
+    parts, merges = _join_splits(*results, splits)
     args = (
         q, planes, plane_table, page_counts, cu_nodes, *parts, *q.stride()[:2], *planes.stride()[:2],
-        *plane_table.stride(), page_counts.stride(0), cu_nodes.stride(0), rows, requests, pages, columns,
-        float(dim**-0.5 if scale is None else scale), float(softcap),
+        *plane_table.stride(), page_counts.stride(0), cu_nodes.stride(0), rows, requests, pages, columns, splits,
+        float(dim**-0.5 if scale is None else scale), float(softcap), PAIR,
     )  # fmt: skip
     options = {
-        "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "BITS": bits, "BLOCK_D": block_d, "HAS_SOFTCAP": softcap > 0,
-        "DOT": dot, "maxnreg": 255, "enable_fp_fusion": False, **tiles,  # for attention.plan's reasons
+        "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "BITS": bits, "BLOCK_D": max(power_of_two(dim), 64),
+        "BLOCK_M": block_m, "PIECES": pieces, "STAGES": tiles["stages"], "HAS_SOFTCAP": softcap > 0,
+        "num_warps": WARPS.value, "maxnreg": min(256 // tiles["warps_per_sm"] * 8, 255),
+        "enable_fp_fusion": False,  # so that the top score less itself is 0
     }  # fmt: skip
-    grid = rows * group // tiles["BLOCK_M"] + requests + 1, kv_heads, splits
-    return results, [Launch(kernels.attend_planes, grid, args, options), *merges]
+    programs = (rows * group // block_m + requests + 1) * splits * kv_heads
+    return results, [Launch(kernels.attend_planes, (programs,), args, options), *merges]

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from specops._triton.plane_kernels import WARPS, by_column, fold_scales, multiply, word_offsets
 from specops._triton.shared_kernels import LOG2_E, LOWEST
-from specops._triton.tile_kernels import SLICE, tanh
+from specops._triton.tile_kernels import tanh
 
 TOKENS = tl.constexpr(128)
 BAND = tl.constexpr(16)  # rows that one program quantises
@@ -76,46 +77,9 @@ def quantize(
 
 
 @triton.jit
-def _level(fields, PLACE: tl.constexpr, BITS: tl.constexpr):
-    """16 plus a code, built in a float's mantissa: a GPU converts integers at a fraction of its rate."""
-    TO: tl.constexpr = 23 - BITS
-    moved = fields << (TO - PLACE) if PLACE < TO else fields >> (PLACE - TO)
-    return ((moved & (((1 << BITS) - 1) << TO)) | 0x41800000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _every_other(fields, FIRST: tl.constexpr, BITS: tl.constexpr):
-    first, second = _level(fields, FIRST, BITS), _level(fields, FIRST + 8, BITS)
-    third, fourth = _level(fields, FIRST + 16, BITS), _level(fields, FIRST + 24, BITS)
-    return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
-
-
-@triton.jit
-def _read(words, scales, ROWS: tl.constexpr, DIM: tl.constexpr, BITS: tl.constexpr, DOT: tl.constexpr):
-    """A tile `[columns, rows]` of a matrix, from pointers to its upper words and to its rows' scales."""
-    upper = tl.load(words)
-    scale, zero = tl.load(scales).to(tl.float32, bitcast=True), tl.load(scales + ROWS).to(tl.float32, bitcast=True)
-    if BITS == 4:
-        levels = tl.interleave(_every_other(upper, 0, 4), _every_other(upper, 4, 4))
-    else:
-        lower = tl.load(words + 32 * DIM)
-        even = ((upper << 4) & ~0x0F0F0F0F) | (lower & 0x0F0F0F0F)
-        odd = (upper & ~0x0F0F0F0F) | ((lower >> 4) & 0x0F0F0F0F)
-        levels = tl.interleave(_every_other(even, 0, 8), _every_other(odd, 0, 8))
-    return tl.fma(levels, scale[None, :], (zero - scale * (16.0 if BITS == 4 else 16.5))[None, :]).to(DOT)
-
-
-@triton.jit
-def _scores_by_slices(q_rows, needed, record, keys, DIM: tl.constexpr, BITS: tl.constexpr):
-    """For float32 heads too wide for the registers: the queries are read again, a slice at a time."""
-    scores = tl.zeros((q_rows.shape[0], keys.shape[0]), tl.float32)
-    for first in tl.range(0, DIM, SLICE, num_stages=3):
-        channels, words = first + tl.arange(0, SLICE), (first // 8 + tl.arange(0, SLICE // 8)) % (DIM // 8)
-        queries = tl.load(q_rows[:, None] + channels[None, :], needed[:, None] & (channels < DIM)[None, :], 0.0)
-        k_words = record + 2 * (DIM + TOKENS) + keys[:, None] + (words * TOKENS)[None, :]
-        stored = _read(k_words, record + channels % DIM, DIM, DIM, BITS, tl.float32)
-        scores = tl.dot(queries.to(tl.float32), tl.trans(stored), scores, input_precision="tf32x3")
-    return scores
+def _sum_in_lanes(x):
+    """The part of a sum over a page's tokens that needs no other thread."""
+    return tl.sum(tl.reshape(x, (WARPS, 8, 4, x.shape[1])), 2)
 
 
 @triton.jit
@@ -135,66 +99,70 @@ def _find_request(cu_nodes, cu_stride, requests, rows, tile, GROUP: tl.constexpr
     return request, begin, end - begin, tile - (begin * GROUP // BLOCK_M + request)
 
 
+SIZES = ["rows", "requests", "pages", "columns", "splits"]
+
+
 @triton.jit(
-    do_not_specialize=["table_row_stride", "count_stride", "cu_stride", "rows", "requests", "pages", "columns"],
+    do_not_specialize=["table_row_stride", "count_stride", "cu_stride", *SIZES],
     do_not_specialize_on_alignment=["plane_table", "page_counts", "cu_nodes"],
 )
 def attend_planes(
     q, planes, plane_table, page_counts, cu_nodes, out, lse,
     q_row_stride, q_head_stride, page_stride, head_stride, table_row_stride, table_stride, count_stride, cu_stride,
-    rows, requests, pages, columns, scale, softcap,
+    rows, requests, pages, columns, splits, scale, softcap, pair,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BITS: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, HAS_SOFTCAP: tl.constexpr, DOT: tl.constexpr,
+    BLOCK_M: tl.constexpr, PIECES: tl.constexpr, STAGES: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
 ):  # fmt: skip
-    """Grid: tiles of (node, query head of the group) pairs, KV heads, and splits, which take whole pages.
+    """A program has a tile of (node, query head of the group) pairs, a KV head, and a split: every n-th page.
 
+    Tiles change slowest, so that the spare ones come last. The pairs are the products' columns, of which 8 are enough.
     `out` is `[splits, T, Hq, D]` and `lse` `[splits, T, Hq]`; each split is normalised by itself.
     """
-    request, begin, count, tile = _find_request(cu_nodes, cu_stride, requests, rows, tl.program_id(0), GROUP, BLOCK_M)
+    head, place = (tl.program_id(0) % KV_HEADS).to(tl.int64), tl.program_id(0) // KV_HEADS
+    request, begin, count, tile = _find_request(cu_nodes, cu_stride, requests, rows, place // splits, GROUP, BLOCK_M)
     if (tile < 0) | (tile * BLOCK_M >= count * GROUP):
         return
-    head, split, pairs = tl.program_id(1).to(tl.int64), tl.program_id(2), tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    live, is_padding = pairs < count * GROUP, request >= requests
+    split, pairs = place % splits, tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    live, is_padding, table_row = pairs < count * GROUP, request >= requests, plane_table + request * table_row_stride
+    page = tl.load(table_row + split.to(tl.int64) * table_stride, (split < columns) & (request < requests), 0)
     own_rows, q_heads = begin + pairs // GROUP, head * GROUP + pairs % GROUP
     counts = tl.load(page_counts + own_rows * count_stride, pairs < tl.where(is_padding, 0, count * GROUP), 0)
     counts = tl.minimum(tl.maximum(counts, 0), columns).to(tl.int32)
-    most = tl.max(counts)
-    length = tl.cdiv(most, tl.num_programs(2))
-    start = split * length
 
     # Spare channels repeat real ones, and meet zeros in the queries.
-    channels, keys = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
+    channels = tl.arange(0, BLOCK_D)[None, :]
     q_rows = q + own_rows * q_row_stride + q_heads * q_head_stride
-    queries = tl.load(q_rows[:, None] + channels[None, :], (counts > 0)[:, None] & (channels < DIM)[None, :], 0.0).to(
-        DOT
-    )
-    k_words = 2 * (DIM + TOKENS) + keys[:, None] + (tl.arange(0, BLOCK_D // 8) % (DIM // 8) * TOKENS)[None, :]
-    v_words = 2 * (DIM + TOKENS) + 16 * DIM + (channels % DIM)[:, None] + (tl.arange(0, BLOCK_N // 8) * DIM)[None, :]
-    table_row = plane_table + request * table_row_stride
+    queries = tl.load(q_rows[:, None] + channels, live[:, None] & (channels < DIM), 0.0)
+    queries = tl.trans(queries).to(tl.float32) * (scale / softcap if HAS_SOFTCAP else scale * LOG2_E)
+    k_words = 2 * (DIM + TOKENS) + word_offsets(DIM, TOKENS, BLOCK_D, TOKENS)
+    v_words = 2 * (DIM + TOKENS) + 16 * DIM + word_offsets(TOKENS, DIM, TOKENS, BLOCK_D)
 
-    total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    top, weight_sum = tl.full((BLOCK_M,), LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    for index in range(tl.minimum(length, most - start) * (TOKENS // BLOCK_N)):
-        position = start * TOKENS + index * BLOCK_N
-        column, first = position // TOKENS, position % TOKENS
-        page = tl.load(table_row + column.to(tl.int64) * table_stride)
-        record = planes + tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64) * page_stride + head * head_stride
-        if queries.dtype == tl.float32 and DIM > 128:
-            scores = _scores_by_slices(q_rows, counts > 0, record, first + keys, DIM, BITS)
-        else:
-            tile_keys = _read(record + first + k_words, record + channels % DIM, DIM, DIM, BITS, DOT)
-            scores = tl.dot(queries, tl.trans(tile_keys), input_precision="tf32x3")
-        scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E) if HAS_SOFTCAP else scores * (scale * LOG2_E)
-        scores = tl.where((column < counts)[:, None], scores, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-        values = _read(record + first // 8 * DIM + v_words, record + 2 * DIM + first + keys, TOKENS, DIM, BITS, DOT)
-        total = tl.dot(weights.to(DOT), tl.trans(values), total * fade[:, None], input_precision="tf32x3")
-        top, weight_sum = higher, weight_sum * fade + tl.sum(weights, 1)
+    total, top = tl.zeros((WARPS, BLOCK_D // WARPS, BLOCK_M), tl.float32), tl.full((BLOCK_M,), LOWEST, tl.float32)
+    weight_sums, term_sums = tl.zeros((WARPS, 8, BLOCK_M), tl.float32), tl.zeros((WARPS, 8, BLOCK_M), tl.float32)
+    end = tl.max(counts)
+    for column in tl.range(split, end, splits, num_stages=STAGES, disable_licm=True):
+        record = planes + (tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64) * page_stride + head * head_stride)
+        page = tl.load(table_row + (column + splits).to(tl.int64) * table_stride, column + splits < end, 0)
+        scaled, terms = fold_scales(queries, record, DIM, BITS, PIECES)
+        scores = multiply(record + k_words, scaled, pair, DIM, BITS, TOKENS, PIECES) + tl.sum(terms, 0)[None, None, :]
+        if HAS_SOFTCAP:
+            scores = tanh(scores) * (softcap * LOG2_E)
+        scores = tl.where((column < counts)[None, None, :], scores, float("-inf"))
+        higher = tl.maximum(top, tl.max(tl.max(scores, 1), 0))
+        weights, fade = by_column(tl.exp2(scores - higher[None, None, :])), tl.exp2(top - higher)[None, None, :]
+        scaled, terms = fold_scales(weights, record + 2 * DIM, TOKENS, BITS, PIECES)
+        top, weight_sums = higher, tl.fma(weight_sums, fade, _sum_in_lanes(weights))
+        term_sums = tl.fma(term_sums, fade, _sum_in_lanes(terms))
+        total = multiply(record + v_words, scaled, pair, DIM, BITS, BLOCK_D, PIECES) + total * fade
 
-    results = (split.to(tl.int64) * rows + own_rows) * (KV_HEADS * GROUP) + q_heads
-    total /= tl.where(weight_sum == 0, 1.0, weight_sum)[:, None]
-    tl.store(out + results[:, None] * DIM + channels[None, :], total, live[:, None] & (channels < DIM)[None, :])
+    weight_sum = tl.sum(tl.sum(weight_sums, 1), 0)
+    total += tl.sum(tl.sum(term_sums, 1), 0)[None, None, :]
+    total *= (1 / tl.where(weight_sum == 0, 1.0, weight_sum))[None, None, :]
+    # The indices are made anew, or they would hold registers throughout the loop.
+    pairs = (tile * BLOCK_M).to(tl.uint32) + tl.arange(0, BLOCK_M)
+    live, nodes = pairs < count * GROUP, split.to(tl.int64) * rows + begin + pairs // GROUP
+    results = (nodes * KV_HEADS + head) * GROUP + pairs % GROUP
+    tl.store(out + results[:, None] * DIM + channels, tl.trans(by_column(total)), live[:, None] & (channels < DIM))
     tl.store(lse + results, tl.where(is_padding & (split == 0), 0.0, (top + tl.log2(weight_sum)) / LOG2_E), live)
 
 
@@ -202,14 +170,15 @@ def attend_planes(
 def merge_splits(
     parts, part_lse, out, lse, splits, VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr, MAX_SPLITS: tl.constexpr
 ):
-    """Joins the splits of one (row, head). A split whose lse is -inf stored no values."""
+    """Joins the splits of one (row, head). The values of a split whose lse is -inf may be NaN."""
     result, results = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     columns = tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
     indices = tl.arange(0, MAX_SPLITS)
     at = indices.to(tl.int64) * results + result
     log_sums = tl.load(part_lse + at, mask=indices < splits, other=float("-inf"))
-    stored = (log_sums != float("-inf"))[:, None] & (columns < VALUE_DIM)[None, :]
+    stored = (indices < splits)[:, None] & (columns < VALUE_DIM)[None, :]
     values = tl.load(parts + at[:, None] * VALUE_DIM + columns[None, :], mask=stored, other=0.0)
+    values = tl.where((log_sums != float("-inf"))[:, None], values, 0.0)
     top = tl.maximum(tl.max(log_sums), LOWEST)
     weights = tl.exp(log_sums - top)
     weight_sum = tl.sum(weights)

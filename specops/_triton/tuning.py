@@ -23,10 +23,7 @@ CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "BLOCK_M": (16, 32, 64), "BLOCK_N": (32, 64, 128), "num_warps": (4, 8), "num_stages": (3, 5, 7),
         "programs_per_sm": (1, 2, 3, 4),
     },
-    "attend_planes": {
-        "BLOCK_M": (16, 32, 64), "BLOCK_N": (32, 64, 128), "num_warps": (4, 8), "num_stages": (3, 5, 7),
-        "programs_per_sm": (1, 2, 3, 4),
-    },
+    "attend_planes": {"block_rows": (8, 16, 32), "stages": (2, 3, 4), "warps_per_sm": (4, 8, 12, 16)},
     "summarise": {
         "BLOCK_N": (32, 64, 128), "BLOCK_K": (64, 128, 256), "num_warps": (4, 8), "num_stages": (3, 4, 5, 6),
         "warps_per_sm": (8, 16, 24),
@@ -37,6 +34,8 @@ CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "NODES": (1, 2, 4, 8), "BLOCK": (128, 256, 512), "num_warps": (1, 2, 4, 8), "programs_per_sm": (8, 32, 128),
     },
 }  # fmt: skip
+# Settings that a stored table may still hold, and that no planner reads.
+RETIRED = {"attend_planes": ("BLOCK_M", "BLOCK_N", "num_warps", "num_stages", "programs_per_sm")}
 
 Table = dict[str, dict[str, int]]
 
@@ -50,8 +49,10 @@ def _check(content: Any) -> dict[str, Table]:
         raise ValueError(f"its format is version {content['version']}, and this specops reads version {VERSION}")
     for table in content["architectures"].values():
         for key, settings in table.items():
+            kernel = key.split(" ")[0]
             for name, value in settings.items():
-                if type(value) is not int or value not in CHOICES.get(key.split(" ")[0], {}).get(name, ()):
+                is_known = value in CHOICES.get(kernel, {}).get(name, ()) or name in RETIRED.get(kernel, ())
+                if type(value) is not int or not is_known:
                     raise ValueError(f"{name} cannot be {value!r} for {key!r}")
     return content["architectures"]
 
