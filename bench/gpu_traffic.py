@@ -69,6 +69,8 @@ def _scan(given, launches):
         sharing = form.heads.value // work.by_query.shape[1]
         again += vectors * form.group_size // sharing + size(work) * (1 + blocks)
         again += size(work.by_query) * blocks * (sharing - 1)
+    else:  # each part of a tree's walk reads the state and A
+        again += (last_launch.grid[2] - 1) * (state + len(given["slots"]) * size(given.get("A")))
     if not form.commits:
         return 0, again
     last = size([value for name, value in given.items() if name.startswith("last_")])

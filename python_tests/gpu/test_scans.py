@@ -7,7 +7,7 @@ from python_tests.gpu.tritons import SHARED_KB, TENSOR_MEMORY, needs_triton
 
 MATRIX_FORMS = ("mamba2", "gdn", "kda")
 TREES = [f"{kind}, 32 nodes" for kind in scan_cases.SCAN_SIZES]
-MAIN = [*TREES, "mamba2, fused", "gdn, fused"]
+MAIN = [*TREES, "mamba2, fused", "gdn, fused", "mamba2, one group"]
 
 # The most stack bytes for a thread. A scan takes seconds to compile, so only sm_90 gets every form.
 SPILLS = {
@@ -15,6 +15,7 @@ SPILLS = {
     90: dict.fromkeys(MAIN, 0) | {
         "mamba1, prefill": 0, "mamba2, prefill": 64, "mamba2, float32": 0, "mamba2, beside prefills": 64,
         "gdn, decode": 0, "gdn, 200 nodes": 64, "gdn, 300 nodes": 32, "gdn, prefill": 64, "kda, tiny": 32,
+        "conv, 16 taps": 0,
     },
     100: dict.fromkeys(["mamba1, 32 nodes", "conv, 32 nodes"], 0) | dict.fromkeys(TREES[1:4], 64),
     120: {"gdn, 32 nodes": 64},
@@ -36,10 +37,13 @@ def test_triton_scans_fit(triton, arch):
         if name in MAIN and kind in MATRIX_FORMS:
             relate, multiply = cases[name]
             assert multiply["asynchronous loads"], name
-            # Every product of the second kernel is of the state's 64 rows, so none makes a pair or an inverse.
-            assert ({*relate["product rows"]}, {*multiply["product rows"]}) == ({32}, {64}), name
+            # Every product of the second kernel is of a block of the state's rows, so none makes a pair or an inverse.
+            rows = 128 if kind == "kda" and arch in (90, 100) else 64
+            assert ({*relate["product rows"]}, {*multiply["product rows"]}) == ({32}, {rows}), name
             if arch == 90:
                 assert occupancy(32 * multiply["warps"], multiply["registers"], multiply["shared"])[1] >= 0.25, name
+        if name == "mamba1, 32 nodes":  # A lies as the state does, so no step goes through shared memory
+            assert cases[name][0]["shared"] == 0
 
 
 @needs_triton
@@ -50,10 +54,27 @@ def test_triton_scans_fit(triton, arch):
         ("gdn", dict(), [(33, 16, 1), (33, 32, 2)]),
         ("gdn", dict(requests=1, nodes=64, fused=True), [(2, 16, 2), (2, 32, 2)]),
         ("gdn", dict(requests=1, nodes=4096, masked=False), [(2, 16, 75), (2, 32, 2)]),
-        ("kda", dict(sizes=(32, 16, 128, 128)), [(33, 32, 1), (33, 32, 2)]),  # its pairs hold a head's decays
-        ("gdn", dict(requests=70_000, nodes=1, masked=False, sizes=(2, 1, 16, 16)), [(70_001, 2)]),
-        ("gdn", dict(requests=1, nodes=257), [(2, 256)]),  # the pairs would outgrow the inputs
+        ("kda", dict(sizes=(32, 16, 128, 128)), [(33, 32, 1), (33, 32, 1)]),  # its pairs hold a head's decays
+        ("kda", dict(nodes=33), [(33, 32, 2), (33, 32, 2)]),
+        ("gdn", dict(requests=70_000, nodes=1, masked=False, sizes=(2, 1, 16, 16)), [(70_001, 2, 1)]),
+        ("gdn", dict(requests=1, nodes=257), [(2, 256, 2)]),  # the pairs would outgrow the inputs
     ],
 )
 def test_pairs_are_made_once_a_group(kind, shape, grids):
     assert [launch.grid for launch in scan_cases.launches(90, kind, **shape)] == grids
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("shape", "parts"),
+    [
+        (dict(requests=32), 1),
+        (dict(requests=4), 3),
+        (dict(requests=1), 8),
+        (dict(requests=1, nodes=7), 1),
+        (dict(requests=1, fused=True), 1),
+        (dict(requests=1, masked=False), 1),
+    ],
+)
+def test_programs_share_a_walk_only_while_the_chip_has_room(shape, parts):
+    assert [launch.grid[1:] for launch in scan_cases.launches(90, "mamba1", **shape)] == [(160, parts)]

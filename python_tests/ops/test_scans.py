@@ -148,6 +148,26 @@ def test_many_tiles(backend, kind, shape, count):
     assert_near(layer.scan(backend, **batch), expected, F32)
 
 
+@pytest.mark.parametrize("newest", [0, 14, 40])
+def test_a_walk_in_parts_reaches_every_wanted_node(backend, newest):
+    """A GPU with room to spare shares out a tree's nodes, here unevenly."""
+    check(backend, Layer("mamba1", 23, (1, 1, 8, 3)), **trees_of([[(i - 1) // 2 for i in range(23)]]), newest=newest)
+
+
+@pytest.mark.parametrize("taps", [0, 3, 15])
+def test_the_convolution_climbs_past_empty_words_of_the_mask(backend, taps):
+    """The last nodes' ancestors are in the third word, in the first, and then in the state."""
+    check(backend, Layer("conv", 68, (1, 1, 5, taps)), **trees_of([[-1, *[0] * 63, 31, 64, 65, -1]]))
+
+
+def test_kda_in_hoppers_tall_blocks(backend, monkeypatch):
+    if backend.name == "triton":
+        from specops._triton import launching
+
+        monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, 8, interpreted=True))
+    check(backend, Layer("kda", 6, (1, 1, 130, 40), BF16), **trees_of([[-1, 0, 0, 1, 2, 1]]))
+
+
 @pytest.mark.parametrize("kind", ["mamba2", "gdn", "kda"])
 def test_a_mask_may_be_far_wider_than_its_trees(backend, kind):
     """Past 256 nodes, a GPU walks."""

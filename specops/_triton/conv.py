@@ -14,7 +14,7 @@ PROGRAMS_PER_SM = 8
 
 def _launch(chip: Chip, trees: Trees, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, y: Tensor) -> Launch:
     (channels, taps), each = weight.shape, triton.cdiv(len(y), trees.busy)
-    nodes = 2 if each <= 2 else 8
+    nodes = 2 if each <= 2 or taps > 4 else 8  # with 2, a thread keeps the taps of half as many channels
     defaults = {"NODES": nodes, "BLOCK": min(power_of_two(channels), 256 if nodes == 2 else 128), "num_warps": 4}
     tiles = chip.settings(
         "convolve", defaults | {"programs_per_sm": PROGRAMS_PER_SM}, types=(x.dtype, trees.state.dtype),
@@ -23,7 +23,7 @@ def _launch(chip: Chip, trees: Trees, x: Tensor, weight: Tensor, bias: Tensor | 
     blocks, programs = triton.cdiv(channels, tiles["BLOCK"]), tiles.pop("programs_per_sm") * chip.multiprocessors
     parts = min(triton.cdiv(each, tiles["NODES"]), triton.cdiv(programs, (trees.busy + (not trees.newest)) * blocks))
     args = view(trees.state), view(x), view(weight), view(bias), y, *trees.arguments(len(x))
-    options = {"CHANNELS": channels, "TAPS": taps, "SILU": silu, **tiles}
+    options = {"CHANNELS": channels, "TAPS": taps, "SILU": silu, "WIDE": trees.words > 1, **tiles}
     return Launch(kernels.convolve, (trees.programs, blocks, parts), args, options)
 
 

@@ -72,8 +72,9 @@ def _meet_stored(state, slot, fresh, tile, block, inputs, outputs, work, FORM: t
     inside = rows < tl.where(fresh, 0, FORM.rows)
     y = tl.zeros((FORM.block_rows, FORM.nodes), tl.float32)
     known = y
-    for first in tl.range(0, FORM.columns, 16, num_stages=7):
-        columns = first + tl.arange(0, 16)
+    # 96 columns are in flight. Wide pieces leave no registers for what would be hoisted.
+    for first in tl.range(0, FORM.columns, FORM.piece, num_stages=96 // FORM.piece + 1, disable_licm=FORM.piece > 16):
+        columns = first + tl.arange(0, FORM.piece)
         places = starts[:, None] + columns[None, :].to(tl.int64) * state[4]
         piece = tl.load(places, inside[:, None] & (columns < FORM.columns)[None, :], 0.0)
         y, known = _meet(piece, columns, y, known, tile, head, inputs, outputs, work, FORM)
@@ -161,8 +162,11 @@ def _scan_tree(state, slot, fresh, mask, words, tree, block, inputs, outputs, wo
     first = tl.maximum(tree[3], 0) // 32 * 32 if FORM.earlier_tiles and not FORM.delta else 0
     for start in tl.range(first, tree[2] if FORM.earlier_tiles else 1, 32, num_stages=1, disable_licm=True):
         tile = open_tile(mask, tree, start, FORM)[0]
-        requested = _request(tile, block, inputs, outputs, FORM)
+        if FORM.decay == "head":
+            requested = _request(tile, block, inputs, outputs, FORM)
         met = _meet_stored(state, slot, fresh, tile, block, inputs, outputs, work, FORM)
+        if FORM.decay == "column":  # KDA has no registers to hold these while the state streams
+            requested = _request(tile, block, inputs, outputs, FORM)
         if FORM.overlaps:
             gdc_wait()  # for `relate` to end; nothing of its work is read before
         _scan_tile(met, requested, start, tile, mask, words, tree, block, inputs, outputs, work, FORM)

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from specops._triton.node_tile_kernels import (
+    COARSE,
     OF_KEY,
     OF_QUERY,
     column_logs,
@@ -16,7 +17,6 @@ from specops._triton.node_tile_kernels import (
     dot,
     factor_places,
     faded,
-    fades_of,
     log_decays,
     node_places,
     open_tile,
@@ -116,8 +116,12 @@ def _store_solvers(by_key, key_scale, tile, bits, head, betas, work, HEADS: tl.c
     for index in tl.range(HEADS, num_stages=1):
         given = tl.load(node_places(betas, row, head + index, FORM), live, 0.0)
         strengths = tl.where(live, beta_of(given, FORM) * key_scale, 0.0)
-        pairs = faded(by_key, fades_of(work, tile, tile, head + index, FORM)) * strengths[None, :]
-        solver = strengths[:, None] * _invert(pairs, distance, levels, FORM)
+        pairs = by_key
+        if FORM.decay == "head":  # both parts in one load: ptxas would wait for each of `fades_of`'s in turn
+            places = factor_places(work, row, head + index, FORM)[:, None] + COARSE + tl.arange(0, 2)[None, :]
+            coarse, fine = tl.split(tl.load(places, exists[:, None], 0.0))
+            pairs = faded(pairs, tl.exp((coarse[None, :] - coarse[:, None]) + (fine[None, :] - fine[:, None])))
+        solver = strengths[:, None] * _invert(pairs * strengths[None, :], distance, levels, FORM)
         tl.store(solver_places(work, row, head + index, FORM), solver, exists[None, :])
 
 

@@ -69,13 +69,23 @@ def rates_of(layer, heads, FORM: tl.constexpr):
 
 
 @triton.jit
+def _load_rows(starts, stride, is_read, FORM: tl.constexpr):
+    """Loaded in halves, a row is spread over half as many threads, and a sum along it takes far fewer shuffles."""
+    HALF: tl.constexpr = FORM.block_columns // 2
+    columns = tl.arange(0, HALF).to(tl.int64)[None, :]
+    entries = starts[:, None] + columns * stride
+    left = tl.load(entries, is_read[:, None] & (columns < FORM.columns), 0.0)
+    right = tl.load(entries + tl.cast(stride, tl.int64) * HALF, is_read[:, None] & (columns + HALF < FORM.columns), 0.0)
+    return tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), (FORM.block_rows, FORM.block_columns))
+
+
+@triton.jit
 def open_block(layer, head, part, FORM: tl.constexpr):
     head, rows = head.to(tl.int64), tl.cast(part, tl.int64) * FORM.block_rows + tl.arange(0, FORM.block_rows)
-    columns, A, bias = all_columns(FORM), layer.rates, layer.biases
+    A, bias = layer.rates, layer.biases
     biases = tl.full((), 0, tl.float32)
-    if FORM.decay == "entry":
-        inside = (rows < FORM.rows)[:, None] & (columns < FORM.columns)[None, :]
-        rates = tl.load(A[0] + head * A[1] + rows[:, None] * A[2] + columns[None, :] * A[3], inside, 0.0).to(tl.float32)
+    if FORM.decay == "entry":  # as the state is, or each step would shuffle every decay to its entry's thread
+        rates = _load_rows(A[0] + head * A[1] + rows * A[2], A[3], rows < FORM.rows, FORM).to(tl.float32)
     else:
         rates = rates_of(layer, head, FORM)
     if bias is not None:
@@ -132,14 +142,8 @@ def _advance(h, inputs, node, layer, block, FORM: tl.constexpr):
 def open_state(state, slot, fresh, last_inputs, run, was_chain, was_stride, layer, block, FORM: tl.constexpr):
     """A block of the state, once the `run`, if there is one, is committed to it."""
     head, rows, _, _ = block
-    # Loaded in halves, a row is spread over half as many threads, and a sum along it takes far fewer shuffles.
-    HALF: tl.constexpr = FORM.block_columns // 2
-    columns = tl.arange(0, HALF).to(tl.int64)[None, :]
-    entries = state[0] + slot * state[1] + head * state[2] + rows[:, None] * state[3] + columns * state[4]
-    is_read = (rows < tl.where(fresh, 0, FORM.rows))[:, None]
-    left = tl.load(entries, is_read & (columns < FORM.columns), 0.0)
-    right = tl.load(entries + tl.cast(state[4], tl.int64) * HALF, is_read & (columns + HALF < FORM.columns), 0.0)
-    h = tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), (FORM.block_rows, FORM.block_columns))
+    row_starts = state[0] + slot * state[1] + head * state[2] + rows * state[3]
+    h = _load_rows(row_starts, state[4], rows < tl.where(fresh, 0, FORM.rows), FORM)
     if FORM.commits:
         starts, path, lengths, start_stride, path_stride, length_stride, path_step, max_len, last_rows = run
         request = tl.program_id(0).to(tl.int64)
@@ -157,6 +161,9 @@ def open_state(state, slot, fresh, last_inputs, run, was_chain, was_stride, laye
             wide = _advance(wide, last_inputs, start + node, layer, block, FORM)
         h = wide.to(h.dtype)  # the scan sees what is stored
         changed = (rows < tl.where(fresh | (length > 0), FORM.rows, 0))[:, None]
+        HALF: tl.constexpr = FORM.block_columns // 2
+        columns = tl.arange(0, HALF).to(tl.int64)[None, :]
+        entries = row_starts[:, None] + columns * state[4]
         left, right = tl.split(tl.permute(tl.reshape(h, (FORM.block_rows, 2, HALF)), 0, 2, 1))
         tl.store(entries, left, changed & (columns < FORM.columns))
         tl.store(entries + tl.cast(state[4], tl.int64) * HALF, right, changed & (columns + HALF < FORM.columns))
@@ -209,9 +216,10 @@ def walk(
     starts, path, lengths, was_chain, start_stride, path_stride, length_stride, was_stride, path_step, max_len,
     last_rows, FORM: tl.constexpr,
 ):  # fmt: skip
-    """Grid: requests, blocks. Registers cannot hold a stack, so it keeps the states of the last node and its parent.
+    """Grid: requests, blocks, parts of a tree.
 
-    That serves a child and a sibling in one step. Any other node replays its path from the stored state.
+    Registers cannot hold a stack, so it keeps the states of the last node and its parent. That serves a child and a
+    sibling in one step. Any other node replays its path from the stored state.
     """
     mask = None if mask_words is None else (mask_words, mask_stride, word_stride)
     if is_chain is not None and is_elsewhere(is_chain, chain_stride, requests, mask):
@@ -236,7 +244,9 @@ def walk(
                 tl.store(out + (origin + node) * (FORM.heads * FORM.rows), y, inside)
     else:
         base, base_node, last, last_node = stored, reach * 0 - 1, stored, reach * 0 - 1
-        for index in tl.range(tl.maximum(wanted, 0), reach, num_stages=1):
+        each = tl.cdiv(tl.maximum(reach - tl.maximum(wanted, 0), 0), tl.num_programs(2))
+        first = tl.maximum(wanted, 0) + tl.program_id(2) * each
+        for index in tl.range(first, tl.minimum(first + each, reach), num_stages=1):
             node, y = tl.cast(index, tl.int32), tl.zeros((FORM.block_rows,), tl.float32)
             if _is_above(mask, begin + node, node):
                 if _is_above(mask, begin + node, last_node):

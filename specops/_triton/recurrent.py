@@ -17,6 +17,7 @@ from specops._triton.recurrence_kernels import walk
 from specops._triton.states import Trees, View, flat, view
 
 PROGRAMS_PER_SM = 9  # that share out the tiles of chains, to make their pairs
+WALKING_WARPS = 16  # that a multiprocessor holds
 MOST_WORDS = 8  # of the mask, in the matrix form: a tree's pairs grow with the square of its nodes
 
 Plan = tuple[Tensor, list[Launch]]
@@ -43,6 +44,7 @@ class Form(dict[str, Any]):
     block_rows: int
     block_columns: int
     nodes: int
+    piece: int  # the columns of a tree's state that `multiply` takes at a time
     softplus: bool
     l2norm: bool = False
     beta_sigmoid: bool = False
@@ -105,9 +107,10 @@ class Tiles(NamedTuple):
     block_columns: int
     nodes: int  # 1 is a walk
     warps: int
+    piece: int = 16
 
 
-def _tiles(decay: str, rows: int, columns: int, words: int, nodes_each: float) -> Tiles:
+def _tiles(decay: str, rows: int, columns: int, words: int, nodes_each: float, is_light: bool) -> Tiles:
     chains = words == 0
     if decay == "entry" or words > MOST_WORDS or (chains and nodes_each <= 2):  # a lone root has no use for pairs
         block_columns = max(power_of_two(columns), 2)
@@ -115,6 +118,9 @@ def _tiles(decay: str, rows: int, columns: int, words: int, nodes_each: float) -
         entries = 512 if decay == "entry" else 4096 if chains else 2048
         block_rows = min(max(entries // block_columns, 8), power_of_two(rows))
         return Tiles(block_rows, block_columns, 1, min(max(block_rows * block_columns // 512, 1), 4))
+    if decay == "column" and is_light and words == 1 and rows > 64 and columns > 16:
+        # KDA decays its keys and queries for each block, and waits for each product, so it has fewer of both.
+        return Tiles(128, power_of_two(columns), 32, 8, piece=32)
     return Tiles(min(max(power_of_two(rows), 16), 64), max(power_of_two(columns), 16), 16 if chains else 32, 4)
 
 
@@ -153,7 +159,9 @@ def _launches(
     (_, heads, rows, columns), delta = trees.state.shape, len(now) == 4
     decay = "head" if gates.dim() == 2 else "column" if delta else "entry"
     exact = values.dtype == torch.float32
-    tiles = _tiles(decay, rows, columns, trees.words, len(values) / trees.busy)
+    is_light = trees.words > 0 and not exact and chip.arch in (90, 100)  # other chips' products need more registers
+    nodes_each = len(values) / trees.busy
+    tiles = _tiles(decay, rows, columns, trees.words, nodes_each, is_light)
     kernel = walk if tiles.nodes == 1 else multiply
     settings = chip.settings(
         kernel.__name__, {"block_rows": tiles.block_rows, "num_warps": tiles.warps, "programs_per_sm": PROGRAMS_PER_SM},
@@ -165,7 +173,7 @@ def _launches(
     form = Form(
         decay, delta, heads, heads // keys.shape[1], rows, columns, exact,
         overlaps, bool(last), is_tree and trees.words > 1,
-        settings["block_rows"], tiles.block_columns, tiles.nodes, **rule,
+        settings["block_rows"], tiles.block_columns, tiles.nodes, tiles.piece, **rule,
     )  # fmt: skip
     inputs, outputs = _inputs(*now), Outputs(view(queries), view(skips, 2), view(z), scale, out)
     nodes, (starts, path, lengths, last_chain) = last[:-4], last[-4:] or (None,) * 4
@@ -176,16 +184,19 @@ def _launches(
     )  # fmt: skip
     blocks, options = triton.cdiv(rows, settings["block_rows"]), {"FORM": form, "num_warps": settings["num_warps"]}
     if kernel is walk:
-        return [Launch(walk, (trees.programs, heads * blocks), (*tensors, *indices), options)]
+        # Programs share a tree's nodes while the chip has room, unless they would race to commit the state.
+        room = WALKING_WARPS * chip.multiprocessors // (trees.busy * heads * blocks * settings["num_warps"])
+        parts = max(min(room, int(nodes_each) // 4), 1) if trees.words and not last else 1
+        return [Launch(walk, (trees.programs, heads * blocks, parts), (*tensors, *indices), options)]
 
     work = _work(form, tiles, trees.words, values)
     groups = work.by_query.shape[1]
     filling = triton.cdiv(settings["programs_per_sm"] * chip.multiprocessors, trees.busy * groups)
     sharing = trees.words or min(len(values) // tiles.nodes + 1, filling)
     # At 128 registers a quarter of the warps are resident, and at 192 `relate` leaves room for those that overlap it.
-    is_light = is_tree and not exact and chip.arch in (90, 100)  # other chips' products need more registers
-    relating = {"FORM": form, "num_warps": 2 if decay == "head" else 4}
-    relating |= {"maxnreg": 192 if is_light and overlaps and trees.words == 1 else 255}
+    is_narrow = decay == "head" and form.group_size <= 16  # or a program makes the decays of 64 heads or columns
+    relating = {"FORM": form, "num_warps": 2 if is_narrow else 4}
+    relating |= {"maxnreg": 192 if is_light and is_narrow and overlaps and trees.words == 1 else 255}
     options |= {"launch_pdl": overlaps, "maxnreg": 255 if not is_light else 128 if trees.words == 1 else 168}
     relate_args = layer, inputs, outputs, work, *trees.arguments(len(values))
     return [

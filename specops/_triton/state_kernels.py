@@ -45,13 +45,12 @@ def open_request(
     (negative if there are fewer than `newest`), and the output row of node 0. The padding is one more request.
     """
     request = tl.program_id(0).to(tl.int64)
+    is_real = request < requests  # a mask, not a branch, so that the loads are in flight together
     begin = clamp(entry(cu_nodes, cu_stride, request), 0, rows)
-    end, slot, fresh = rows + begin * 0, begin * 0 - 1, begin * 0
-    if request < requests:
-        end, slot = clamp(entry(cu_nodes, cu_stride, request + 1), begin, rows), entry(slots, slot_stride, request)
-        if is_fresh is not None:
-            fresh = entry(is_fresh, fresh_stride, request)
-    slot = tl.where(slot < slot_count, slot, -1)
+    end = tl.load(cu_nodes + (request + 1) * cu_stride, is_real, 0).to(tl.int64)
+    slot = tl.load(slots + request * slot_stride, is_real, 0).to(tl.int64)
+    fresh = begin * 0 if is_fresh is None else tl.load(is_fresh + request * fresh_stride, is_real, 0)
+    end, slot = tl.where(is_real, clamp(end, begin, rows), rows), tl.where(is_real & (slot < slot_count), slot, -1)
     count = (end - begin).to(tl.int32)
     reach = tl.where(slot < 0, 0, count if mask is None else tl.minimum(count, 32 * words))
     wanted = tl.where(newest > 0, count - newest, 0)
