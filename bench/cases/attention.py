@@ -111,6 +111,22 @@ class TreeAttention(Paged):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentAttention(TreeAttention):
+    """MLA, in the pages that engines give it. Their kernels take only chains."""
+
+    is_chain: bool = True
+
+    page_size = 64
+
+    def shape(self):
+        return f"{super().shape()}, {'chains' if self.is_chain else 'trees'} in pages of {self.page_size}"
+
+    def parents(self):
+        chains = torch.arange(-1, self.nodes - 1, dtype=torch.int32).repeat(self.requests)
+        return chains if self.is_chain else super().parents()
+
+
+@dataclass(frozen=True, kw_only=True)
 class RuntimeAttention(TreeAttention):
     """The cache as our runtime has it on a CPU: float32, and head by head within a page."""
 

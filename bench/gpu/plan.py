@@ -9,7 +9,7 @@ import torch
 
 from bench import contenders, rates, timing
 from bench.case import DEEPSEEK, TINY
-from bench.cases.attention import RaggedAttention, TreeAttention
+from bench.cases.attention import LatentAttention, RaggedAttention, TreeAttention
 from bench.cases.recurrent import Scan
 from bench.cases.verify import Verify
 from bench.gpu import loop
@@ -41,8 +41,9 @@ FAMILIES = {
         *main_cases("ssm_tree_scan", "delta_tree_scan", "conv_tree_scan"),
     ],
     "MLA": [
-        *(TreeAttention(model=SHARDED_DEEPSEEK, nodes=nodes) for nodes in (64, 4)),
-        TreeAttention(model=DEEPSEEK, requests=1, nodes=4),
+        LatentAttention(model=SHARDED_DEEPSEEK, nodes=64, is_chain=False),
+        *(LatentAttention(model=SHARDED_DEEPSEEK, nodes=nodes) for nodes in (64, 4)),
+        LatentAttention(model=DEEPSEEK, requests=1, nodes=4),
     ],
     "trees": main_cases(
         "tree_mask", "tree_select", "tree_grow", "tree_merge", "block_tree", "kv_append", "kv_compact", "gather_path"
@@ -74,6 +75,8 @@ def target_of(case):
     microseconds = dict(tree_mask=5, tree_select=5, kv_append=5, kv_compact=10, verify=25)
     if case.op in microseconds and (case.op != "verify" or case.requests == 8):
         return {"seconds": microseconds[case.op] * 1e-6}
+    if isinstance(case, LatentAttention):  # its target is a rival's time
+        return {}
     if case.op.endswith(("_scan", "_commit")):
         return {"share": 0.7}
     return {"tree_attention": {"share": 0.8}, "lm_head_topk": {"share": 0.85}}.get(case.op, {})

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from bench.peers import flashinfer, sglang, vllm
+from bench.peers import flash_mla, flashinfer, sglang, vllm
 
 RIVALS = {}
-for package, peer in dict(flashinfer=flashinfer, sglang=sglang, vllm=vllm).items():
+for package, peer in dict(flash_mla=flash_mla, flashinfer=flashinfer, sglang=sglang, vllm=vllm).items():
     for op, rival in peer.RIVALS:
         RIVALS[op] = (*RIVALS.get(op, ()), dataclasses.replace(rival, package=package, devices=("cuda",)))
