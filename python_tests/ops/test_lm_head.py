@@ -44,6 +44,19 @@ def test_rising_scores_each_displace_the_last(backend):
     assert head(backend, [i / 8 for i in range(700)], 33)[0] == list(range(699, 666, -1))
 
 
+@pytest.mark.native
+@pytest.mark.parametrize(("period", "step_levels"), [(70, 5), (5000, 5), (70, 10)])
+def test_the_best_are_found_in_any_step_of_a_gpus_selection(backend, monkeypatch, period, step_levels):
+    if backend.name == "triton":  # short steps, of which the tiles need two; or long ones, which overhang a tile
+        from triton.language import constexpr
+
+        monkeypatch.setattr("specops._triton.lm_head_kernels.STEP_LEVELS", constexpr(step_levels))
+        monkeypatch.setattr("specops._triton.lm_head_kernels.STEP", constexpr(2**step_levels))
+        monkeypatch.setattr("specops._triton.launching.Chip.settings", lambda *args, **_: args[2] | {"BLOCK_N": 32})
+    scores = (torch.arange(1300) % period).float()
+    assert head(backend, scores.tolist(), 16)[0] == scores.argsort(descending=True, stable=True)[:16].tolist()
+
+
 @pytest.mark.parametrize(
     ("scores", "tokens", "probabilities", "lse", "entropy"),
     [

@@ -83,14 +83,17 @@ def plan(
         stride_of(allowed, 1), *map(stride_of, keys), width,
     )  # fmt: skip
     sizes = candidates, len(weight), 0 if allowed is None else 32 * allowed.shape[1]
-    options = {"DEPTH": depth, "QUERIES": together, "DOT": dot, **tiles, "maxnreg": 128 if is_light else 255}
+    # `select` starts early and waits. With more queries, its blocks would crowd into the first multiprocessors to end.
+    overlaps = chip.arch >= 90 and queries <= 16
+    options = {"DEPTH": depth, "QUERIES": together, "DOT": dot, "OVERLAPS": overlaps, **tiles}
+    options["maxnreg"] = 128 if is_light else 255
     select_args = (
         work, rows, token_ids, *keys, tokens, logprobs, lse, entropy, noise,
         *lookup, *map(stride_of, keys), stride_of(entropy), stride_of(noise), stride_of(noise, 1), width,
     )  # fmt: skip
     select_options = {
-        "BLOCK_N": tiles["BLOCK_N"], "TILES": max(power_of_two(row_tiles), 1024), "SPLITS": power_of_two(programs),
-        "BEST": best, "num_warps": 1,  # so that a turn waits for no other warp
+        "BLOCK_N": tiles["BLOCK_N"], "SPLITS": power_of_two(programs), "LEVELS": best.bit_length() - 1,
+        "OVERLAPS": overlaps, "launch_pdl": overlaps, "num_warps": 8,
     }  # fmt: skip
     launches = []
     for done in range(0, queries, at_once):

@@ -5,11 +5,14 @@ A rank packs a score and a candidate into one int64, whose maximum is the best s
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from specops._triton.shared_kernels import fixed_key, gumbel, widen
 
 INF = tl.constexpr(float("inf"))
 NO_RANK = tl.constexpr(-(2**63))
+STEP_LEVELS = tl.constexpr(10)
+STEP = tl.constexpr(1 << STEP_LEVELS.value)  # ranks that `select` takes at once
 
 
 @triton.jit
@@ -84,31 +87,39 @@ def _ranks_at(scores, places, end):
 
 
 @triton.jit
-def _highest(ranks):
-    """By halves, since a warp reduces 32 bits in one instruction and 64 in ten shuffles."""
-    high = (ranks >> 32).to(tl.int32)
-    top = tl.max(high)
-    return (top.to(tl.int64) << 32) | tl.max(tl.where(high == top, ranks.to(tl.int32), 0)).to(tl.int64)
+def _sort_bitonic(ranks, falling, LEVELS: tl.constexpr):
+    """Sorts each run of `2 ** LEVELS` ranks, of which one half falls and the other rises, or any rotation of that."""
+    for level in tl.static_range(LEVELS - 1, -1, -1):
+        pairs = tl.reshape(ranks, (ranks.shape[0] >> (level + 1), 2, 1 << level))
+        others = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, ranks.shape)  # compiles to a shuffle
+        is_first = (tl.arange(0, ranks.shape[0]) & (1 << level)) == 0
+        ranks = tl.where((ranks < others) == (is_first == falling), others, ranks)
+    return ranks
 
 
 @triton.jit
-def _tournament(scores, end, starts, k, STEP: tl.constexpr, LENGTH: tl.constexpr, BEST: tl.constexpr):
-    """The best `k` ranks, falling, in lists of LENGTH scores that are STEP apart.
+def _keep_best(best, ranks, LEVELS: tl.constexpr):
+    """Bitonic top-k: of a falling run and a rising one, the higher rank at each place gives the better half."""
+    for level in tl.static_range(1, LEVELS):
+        ranks = _sort_bitonic(ranks, (tl.arange(0, STEP) & (1 << level)) == 0, level)
+    for _ in tl.static_range(LEVELS, STEP_LEVELS):
+        ranks = _sort_bitonic(ranks, tl.arange(0, ranks.shape[0]) < ranks.shape[0] // 2, LEVELS)
+        ranks = tl.max(tl.reshape(ranks, (2, ranks.shape[0] // 2)), 0)
+    return _sort_bitonic(tl.maximum(best, _sort_bitonic(ranks, False, LEVELS)), True, LEVELS)
 
-    It holds each list's best. A turn reads only the winner's list again, from the first-level cache.
-    """
-    PIECE: tl.constexpr = 512 // starts.shape[0]
-    heads = tl.full(starts.shape, NO_RANK, tl.int64)
-    for first in tl.range(0, tl.minimum(LENGTH, tl.cdiv(end, STEP)), PIECE, num_stages=1):
-        places = starts[None, :] + (first + tl.arange(0, PIECE))[:, None] * STEP
-        heads = tl.maximum(heads, tl.max(_ranks_at(scores, places, end), 0))
-    best = tl.full((BEST,), NO_RANK, tl.int64)
-    for turn in tl.range(k, num_stages=1):
-        winner = _highest(heads)
-        start = _unrank(winner)[1].to(tl.int32) & (-1 - (LENGTH - 1) * STEP)
-        ranks = _ranks_at(scores, start + tl.arange(0, LENGTH) * STEP, end)
-        heads = tl.where(heads == winner, _highest(tl.where(ranks < winner, ranks, NO_RANK)), heads)
-        best = tl.where(tl.arange(0, BEST) == turn, winner, best)
+
+@triton.jit
+def _find_best(scores, bests, candidates, BLOCK_N: tl.constexpr, LEVELS: tl.constexpr):
+    """The best `2 ** LEVELS` ranks, falling. They are in that many best tiles, so it reads no others."""
+    none, tiles = tl.full((1 << LEVELS,), NO_RANK, tl.int64), tl.cdiv(candidates, BLOCK_N)
+    best = none
+    for first in tl.range(0, tiles, STEP, num_stages=1):
+        best = _keep_best(best, _ranks_at(bests, first + tl.arange(0, STEP), tiles), LEVELS)
+    starts, best = tl.where(best > NO_RANK, _unrank(best)[1], -1).to(tl.int32) * BLOCK_N, none
+    for first in tl.range(0, BLOCK_N, STEP >> LEVELS, num_stages=1):
+        columns = first + tl.arange(0, STEP >> LEVELS)[None, :]
+        places = tl.reshape(tl.where(columns < BLOCK_N, starts[:, None] + columns, -1), (STEP,))
+        best = _keep_best(best, _ranks_at(scores, places, candidates), LEVELS)
     return best
 
 
@@ -127,13 +138,15 @@ def summarise(
     word_stride, temperature_stride, seed_stride, position_stride,
     width, done, queries, candidates, all_rows, allowed_tokens,
     DEPTH: tl.constexpr, QUERIES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    DOT: tl.constexpr,
+    DOT: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Grid: blocks of QUERIES queries, splits. A split takes every n-th tile, so that all get some of each group.
 
     It selects nothing, and fills the workspace for the queries from `done` on. A split's sums are its top score, the
     sum of its weights (NaN after a NaN score), and the sum of each weight times its logarithm.
     """
+    if OVERLAPS:
+        gdc_launch_dependents()
     split, splits = tl.program_id(1), tl.num_programs(1)
     first_query = done + tl.program_id(0).to(tl.int64) * QUERIES
     live = (tl.arange(0, BLOCK_M) < QUERIES) & (first_query + tl.arange(0, BLOCK_M) < queries)
@@ -190,15 +203,17 @@ def summarise(
 
 @triton.jit(
     do_not_specialize=["done", "candidates", "splits", "all_rows", "k", "list_stride", *QUERY_STRIDES, *RESULT_STRIDES],
-    do_not_specialize_on_alignment=[*BOTH_READ, "entropy", "noise"],
+    do_not_specialize_on_alignment=[*BOTH_READ, "entropy", "noise", "work"],  # a thread's ranks must be far apart
 )
 def select(
     work, rows, token_ids, temperature, seeds, positions, tokens, logprobs, lse, entropy, noise,
     list_stride, row_stride, id_stride, temperature_stride, seed_stride, position_stride, entropy_stride,
     noise_stride, noise_step, width, done, candidates, splits, all_rows, k,
-    BLOCK_N: tl.constexpr, TILES: tl.constexpr, SPLITS: tl.constexpr, BEST: tl.constexpr,
+    BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, LEVELS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """Grid: the queries from `done` on. The best `k` scores are in the `k` best tiles, so it reads no others."""
+    """Grid: the queries from `done` on."""
+    if OVERLAPS:
+        gdc_wait()
     query = done + tl.program_id(0).to(tl.int64)
     all_scores, bests, sums = _parts(work, query - done, width, candidates, BLOCK_N)
     part, is_part = tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
@@ -206,6 +221,8 @@ def select(
     tops = tl.load(sums + part * 3, mask=is_part, other=-INF)
     masses = tl.load(sums + part * 3 + 1, mask=is_part, other=0.0)
     weighted = tl.load(sums + part * 3 + 2, mask=is_part, other=0.0)
+    best, places = _find_best(all_scores, bests, candidates, BLOCK_N, LEVELS), tl.arange(0, 1 << LEVELS)
+
     top = tl.max(tops)
     shifts = _log_weight(tops, top, stretch)
     fades = tl.exp(shifts)
@@ -218,18 +235,13 @@ def select(
             entropy + query * entropy_stride, log_mass - tl.sum(weighted * fades + masses * (shifts * fades)) / mass
         )
 
-    places, tiles = tl.arange(0, BEST), tl.cdiv(candidates, BLOCK_N)
-    best = _tournament(bests, tiles, tl.arange(0, 32), k, 32, TILES // 32, BEST)
-    chosen = tl.where(best > NO_RANK, _unrank(best)[1], -1).to(tl.int32)
-    best = _tournament(all_scores, candidates, chosen * BLOCK_N, k, 1, BLOCK_N, BEST)
-
     # After a NaN nothing is listed, and beside a score of +inf nothing finite.
     scores, candidate = _unrank(best)
     listed = (best > NO_RANK) & (scores >= tl.where(mass != mass, float("nan"), tl.where(top < INF, -INF, INF)))
     if rows is not None:
         rows += query * list_stride
     _, token = _look_up(rows, row_stride, token_ids, id_stride, candidate, listed, all_rows)
-    drawn = tl.zeros((BEST,), tl.float32)
+    drawn = tl.zeros(best.shape, tl.float32)
     if seeds is not None:
         key = fixed_key(tl.load(seeds + query * seed_stride), tl.load(positions + query * position_stride))
         drawn = tl.where(listed, tl.where(noisy, gumbel(key, token), 0.0), 0.0)
