@@ -1,4 +1,4 @@
-"""`python -m python_tests.gpu.planes_code CASE...`: counts what a warp of quantized_attention does for a page."""
+"""`python -m python_tests.gpu.planes_code ARCH JSON`: counts what a warp of quantized_attention does for a page."""
 
 import collections
 import json
@@ -10,6 +10,7 @@ from python_tests.gpu.compiling import compiled, dump
 from python_tests.ops import quantized_cases
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        attend = compiled(quantized_cases.launches(90, **quantized_cases.COMPILED[name])[0], 90)
-        print(json.dumps(collections.Counter(re.findall(r"^(?:@\S+ +)?(\w+)", main_loop(dump(attend, "-sass")), re.M))))
+    arch = int(sys.argv[1])
+    attend = compiled(quantized_cases.launches(arch, **json.loads(sys.argv[2]))[0], arch)
+    names = re.findall(r"^(?:@\S+ +)?(\w+)", main_loop(dump(attend, "-sass")), re.MULTILINE)
+    print(json.dumps({"instructions": collections.Counter(names), "shared": attend.metadata.shared}))

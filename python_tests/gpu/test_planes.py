@@ -1,15 +1,26 @@
-"""What the launcher and the compiler make of quantized_attention on an H100. test_attention.py checks that it fits."""
+"""What the launcher and the compiler make of quantized_attention. test_attention.py checks that its usual cases fit."""
 
-from python_tests.gpu.tritons import needs_triton
+import json
 
-# A warp's instructions for a page. Its codes are 128 pairs in each thread, for each plane.
-BUDGETS = {"planes, 4 bits": 1000, "planes, 5 nodes": 2400}
+import pytest
+
+from python_tests.gpu.tritons import SHARED_KB, needs_triton
 
 
-def test_codes_go_from_their_words_to_the_tensor_cores(triton):
-    for name, loop in zip(BUDGETS, triton.run("python_tests.gpu.planes_code", *BUDGETS), strict=True):
-        assert sum(loop.values()) <= BUDGETS[name] and loop["BAR"] <= 10, (name, loop)
-        assert loop["LDG"] == 1, name  # the next page's number; all else is copied ahead
+def page_loop(triton, arch, **case):
+    [found] = triton.run("python_tests.gpu.planes_code", str(arch), json.dumps(case))
+    return found
+
+
+@pytest.mark.parametrize(("nodes", "bits", "budget"), [(1, 4, 1000), (5, 8, 2400)])
+def test_codes_go_from_their_words_to_the_tensor_cores(triton, nodes, bits, budget):
+    loop = page_loop(triton, 90, nodes=nodes, bits=bits)["instructions"]
+    assert sum(loop.values()) <= budget and loop["BAR"] <= 10
+    assert loop["LDG"] == 1  # the next page's number; all else is copied ahead
+
+
+def test_unaligned_tensors_fit_the_smallest_shared_memory(oldest_triton):
+    assert page_loop(oldest_triton, 80, unaligned=True)["shared"] <= SHARED_KB[80] * 1024
 
 
 @needs_triton

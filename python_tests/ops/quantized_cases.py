@@ -64,7 +64,7 @@ def examples(dtype):
     }  # fmt: skip
 
 
-def launches(arch, nodes=32, dim=128, dtype=torch.bfloat16, **options):
+def launches(arch, nodes=32, dim=128, dtype=torch.bfloat16, unaligned=False, **options):
     """Of attention, and then of quantising."""
     from specops._triton.launching import Chip
     from specops._triton.quantized import plan_attention, plan_quantize
@@ -72,5 +72,7 @@ def launches(arch, nodes=32, dim=128, dtype=torch.bfloat16, **options):
 
     chip, planes, ids = Chip(arch, 132), empty_planes(2, 8, dim), torch.empty(nodes + 256, dtype=torch.int32)
     q, cache = torch.empty(nodes, 32, dim, dtype=dtype), torch.empty(8, 16, 8, dim, dtype=dtype)
+    if unaligned:
+        q, planes = (torch.nn.functional.pad(each, (1, 0))[..., 1:] for each in (q, planes))
     attend = plan_attention(chip, q, planes, ids[None], ids[:nodes], ids[:2], **options)[1]
     return attend + plan_quantize(chip, cache, cache, planes, ids[None, :8], ids[:1])[1]

@@ -45,7 +45,7 @@ def test_rising_scores_each_displace_the_last(backend):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize(("period", "step_levels"), [(70, 5), (5000, 5), (70, 10)])
+@pytest.mark.parametrize(("period", "step_levels"), [(70, 5), (5000, 5), (5000, 10)])
 def test_the_best_are_found_in_any_step_of_a_gpus_selection(backend, monkeypatch, period, step_levels):
     if backend.name == "triton":  # short steps, of which the tiles need two; or long ones, which overhang a tile
         from triton.language import constexpr

@@ -157,7 +157,7 @@ def test_a_gpus_splits_take_several_pages_each(backend, nodes, pages, dim):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_an_outlier_or_an_offset_costs_the_rest_of_its_group_no_precision(backend, bits, dtype):
     keys, values = torch.randn(2, 1, 128, 1, 16)
-    keys[0, 0, 0, :8], keys[..., 8], keys[..., 9] = -300, 3, keys[..., 9] + 100
+    keys[0, 0, 0, :8], keys[..., 8], keys[..., 9] = -300, 5, keys[..., 9] + 100
     values[..., 0], values[0, 5] = 300, 2
     q = torch.randn(4, 2, 16) * 3
     q[..., :8] = q[..., :8].abs()  # so that the outlier gets no weight

@@ -82,9 +82,11 @@ def plan_attention(
         *plane_table.stride(), page_counts.stride(0), cu_nodes.stride(0), rows, requests, pages, columns, splits,
         float(dim**-0.5 if scale is None else scale), float(softcap), PAIR,
     )  # fmt: skip
+    # Unaligned words change threads in shared memory, which leaves no room to copy ahead.
+    stages = 1 if any(number % 16 for number in (planes.data_ptr(), *planes.stride()[:2])) else tiles["stages"]
     options = {
         "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "BITS": bits, "BLOCK_D": max(power_of_two(dim), 64),
-        "BLOCK_M": block_m, "PIECES": pieces, "STAGES": tiles["stages"], "HAS_SOFTCAP": softcap > 0,
+        "BLOCK_M": block_m, "PIECES": pieces, "STAGES": stages, "HAS_SOFTCAP": softcap > 0,
         "num_warps": WARPS.value, "maxnreg": min(256 // tiles["warps_per_sm"] * 8, 255),
         "enable_fp_fusion": False,  # so that the top score less itself is 0
     }  # fmt: skip
