@@ -2,7 +2,7 @@
 
 import pytest
 
-from python_tests.gpu import scan_cases
+from python_tests.gpu import scan_cases, timed_scans
 from python_tests.gpu.tritons import SHARED_KB, TENSOR_MEMORY, needs_triton
 
 MATRIX_FORMS = ("mamba2", "gdn", "kda")
@@ -44,6 +44,11 @@ def test_triton_scans_fit(triton, arch):
                 assert occupancy(32 * multiply["warps"], multiply["registers"], multiply["shared"])[1] >= 0.25, name
         if name == "mamba1, 32 nodes":  # A lies as the state does, so no step goes through shared memory
             assert cases[name][0]["shared"] == 0
+
+
+def test_no_scan_that_the_short_run_times_spills(triton):
+    for name, kernels in triton.compile(timed_scans, 90, [*timed_scans.COMPILED]).items():
+        assert not any(kernel["stack"] for kernel in kernels), name
 
 
 @needs_triton

@@ -63,7 +63,7 @@ def _climb(above, fades, queries, keys, decays, bits, FORM: tl.constexpr):
 
 
 @triton.jit
-def _pairs(tile, other, IS_OWN: tl.constexpr, bits, head, layer, inputs, outputs, work, FORM: tl.constexpr):
+def _pairs(tile, other, IS_OWN: tl.constexpr, bits, head, layer, inputs, outputs, work, width, FORM: tl.constexpr):
     """A tile's pairs with the `other`, and its queries' and keys' squared norms. Whole rows of those would spill.
 
     KDA's tile meets its own nodes and then each earlier tile, and keeps its decays so far in the workspace.
@@ -72,7 +72,7 @@ def _pairs(tile, other, IS_OWN: tl.constexpr, bits, head, layer, inputs, outputs
     PIECE: tl.constexpr = min(FORM.block_columns, 32 if FORM.decay == "head" else 64)
     by_query, query_squares = tl.zeros((FORM.nodes, FORM.nodes), tl.float32), tl.zeros((FORM.nodes,), tl.float32)
     by_key, key_squares = by_query, query_squares
-    for first in tl.range(0, FORM.columns, PIECE, num_stages=4 if FORM.decay == "head" else 1):
+    for first in tl.range(0, width, PIECE, num_stages=4 if FORM.decay == "head" else 1):
         columns = first + tl.arange(0, PIECE)
         queries = vectors(outputs.queries, row, asked, head, columns, FORM)
         keys = vectors(inputs.keys, row, live, head, columns, FORM)
@@ -157,12 +157,13 @@ def _store_factors(scales, tile, bits, start, head, mask, tree, gates, layer, wo
 
 
 @triton.jit
-def _relate_tile(start, mask, words, tree, layer, inputs, outputs, work, FORM: tl.constexpr):
+def _relate_tile(start, mask, words, tree, layer, inputs, outputs, work, width, FORM: tl.constexpr):
     HEADS: tl.constexpr = FORM.group_size if FORM.decay == "head" else 1
     head, order = tl.program_id(1).to(tl.int64) * HEADS, tl.arange(0, FORM.nodes)
     tile, bits = open_tile(mask, tree, start, FORM)
+    bits = tl.gather(bits, order, 0)  # or Triton loads and unpacks the mask again for each layout
     row, exists, live, _ = tile
-    own = _pairs(tile, tile, True, bits, head, layer, inputs, outputs, work, FORM)
+    own = _pairs(tile, tile, True, bits, head, layer, inputs, outputs, work, width, FORM)
     query_scale, key_scale = inverse_norm(own[2], FORM) * outputs.scale, inverse_norm(own[3], FORM)
     tl.store(pair_places(work.by_query, row, head, start, words, FORM), own[0] * query_scale[None, :], exists[None, :])
     if FORM.decay == "head":
@@ -179,7 +180,7 @@ def _relate_tile(start, mask, words, tree, layer, inputs, outputs, work, FORM: t
                 tl.debug_barrier()  # other threads read the decays back
             first = start - 32 - back * 32
             other, above = open_tile(mask, tree, first, FORM)[0], mask_word(mask, row + order, first // 32, live)
-            pairs = _pairs(tile, other, False, above, head, layer, inputs, outputs, work, FORM)
+            pairs = _pairs(tile, other, False, above, head, layer, inputs, outputs, work, width, FORM)
             places = pair_places(work.by_query, row, head, first, words, FORM)
             tl.store(places, pairs[0] * query_scale[None, :], exists[None, :])
             if FORM.delta:
@@ -189,11 +190,14 @@ def _relate_tile(start, mask, words, tree, layer, inputs, outputs, work, FORM: t
 
 @triton.jit(do_not_specialize=VARYING)
 def relate(
-    layer, inputs, outputs, work,
+    layer, inputs, outputs, work, width,
     slots, is_fresh, is_chain, cu_nodes, mask_words, slot_stride, fresh_stride, chain_stride, cu_stride, mask_stride,
     word_stride, rows, requests, slot_count, words, newest, FORM: tl.constexpr,
 ):  # fmt: skip
-    """Grid: requests; groups, or heads if each column decays; and programs that share a request's tiles."""
+    """Grid: requests; groups, or heads if each column decays; and programs that share a request's tiles.
+
+    `width` is FORM.columns. As a constant it would have its loop unrolled, which spills.
+    """
     if FORM.overlaps:
         gdc_launch_dependents()  # `multiply` may start on the state at once
     mask = None if mask_words is None else (mask_words, mask_stride, word_stride)
@@ -205,6 +209,6 @@ def relate(
     first = tl.program_id(2) * FORM.nodes
     if mask is None:
         for start in tl.range(first, tree[2], tl.num_programs(2) * FORM.nodes, num_stages=1, disable_licm=True):
-            _relate_tile(start, mask, words, tree, layer, inputs, outputs, work, FORM)
+            _relate_tile(start, mask, words, tree, layer, inputs, outputs, work, width, FORM)
     elif first < tree[2]:  # a tree's tiles have a program each, which then keeps no registers for a loop
-        _relate_tile(first, mask, words, tree, layer, inputs, outputs, work, FORM)
+        _relate_tile(first, mask, words, tree, layer, inputs, outputs, work, width, FORM)

@@ -198,7 +198,7 @@ def _launches(
     relating = {"FORM": form, "num_warps": 2 if is_narrow else 4}
     relating |= {"maxnreg": 192 if is_light and is_narrow and overlaps and trees.words == 1 else 255}
     options |= {"launch_pdl": overlaps, "maxnreg": 255 if not is_light else 128 if trees.words == 1 else 168}
-    relate_args = layer, inputs, outputs, work, *trees.arguments(len(values))
+    relate_args = layer, inputs, outputs, work, columns, *trees.arguments(len(values))
     return [
         Launch(relate, (trees.programs, groups, sharing), relate_args, relating),
         Launch(multiply, (trees.programs, heads, blocks), (*tensors, work, *indices), options),
