@@ -46,7 +46,8 @@ def _planes(given, launches):
     read = size(planes[..., : (2 + 8 * given["bits"]) * q.shape[2] + 256])
     readers = math.ceil(len(q) / len(given["plane_table"]) * attend.options["GROUP"] / attend.options["BLOCK_M"])
     parts = sum(size(merge.args[:2]) for merge in launches[1:])
-    return size(planes) - read, (readers - 1) * read + (attend.grid[2] - 1) * size(q) + 2 * parts
+    splits = attend.args[attend.kernel.arg_names.index("splits")]
+    return size(planes) - read, (readers - 1) * read + (splits - 1) * size(q) + 2 * parts
 
 
 def _head(given, launches):
@@ -54,7 +55,7 @@ def _head(given, launches):
     row_tiles = math.ceil(len(given["weight"]) / summarise.options["BLOCK_N"])
     again = (summarise.grid[0] - 1) * size(given["weight"]) + (row_tiles - 1) * size(given["hidden"])
     # Every score is written, and only the best tiles' are read.
-    return 0, again + size(select.args[0]) * (1 + given["k"] / row_tiles)
+    return 0, again + size(select.args[0]) * (1 + 2 ** select.options["LEVELS"] / row_tiles)
 
 
 def _scan(given, launches):
