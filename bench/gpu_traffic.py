@@ -16,11 +16,11 @@ def size(*values):
 
 
 def _attention(given, launches):
-    """For requests of one size on 132 multiprocessors, shared out as `schedule_kernels.find_share` does."""
+    """For requests of one size on 132 multiprocessors, shared out as `schedule_kernels.start_walk` does."""
     from specops._triton import schedule_kernels as schedule
 
     options, q, requests = launches[0].options, given["q"], len(given["prefix_lens"])
-    is_latent = options.get("V_IS_K", True)
+    is_latent = options["V_IS_K"]
     caches = size(given["k_cache"], None if is_latent else given["v_cache"])
     readers = math.ceil(len(q) / requests * options["GROUP"] / options["BLOCK_M"])
     tiles, keys = readers * requests * options["KV_HEADS"], int(given["prefix_lens"][0]) + len(q) // requests

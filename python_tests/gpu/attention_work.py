@@ -13,7 +13,7 @@ from specops._triton import attention_kernels
 from specops._triton.attention import plan
 from specops._triton.launching import Chip
 
-H100 = Chip(90, 132)
+H100 = Chip(90, 132, interpreted=True)
 
 Piece = collections.namedtuple("Piece", "program tile keys steps")
 

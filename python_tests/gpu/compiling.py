@@ -53,6 +53,12 @@ def rounds_before_exp2(ptx):
     return not exponents & set(re.findall(r"\b(?:fma\.rn|sub)\.f32\s+(%\w+)", ptx))
 
 
+def waits_first(ptx):
+    """Whether it waits for the kernel ahead before it touches memory. ptxas may move a read-only load past that."""
+    before, wait, _ = ptx.partition("griddepcontrol.wait")
+    return bool(wait) and not re.search(r"\w\.global|launch_dependents", before) and ".nc." not in ptx
+
+
 @functools.cache
 def dump(kernel, option):
     import triton
@@ -84,6 +90,8 @@ def resources(kernel):
         "shared": kernel.metadata.shared,
         "tensor memory": kernel.metadata.tmem_size or 0,
         "rounds scores": rounds_before_exp2(kernel.asm["ptx"]),
+        "early launch": kernel.metadata.launch_pdl,
+        "waits first": waits_first(kernel.asm["ptx"]),
         "tensor cores": "mma" in kernel.asm["ptx"],
         "asynchronous loads": "cp.async" in kernel.asm["ptx"],
     }

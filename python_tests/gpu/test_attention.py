@@ -49,6 +49,7 @@ def test_the_attention_kernels_fit(triton, arch):
     assert list(found) == names
     for name, (attend, merge) in found.items():
         assert fits(attend, arch) and fits(merge, arch) and not merge["stack"], name
+        assert merge["early launch"] == merge["waits first"] == (arch >= 90) and not attend["early launch"], name
         # A program's place in the schedule may wait in memory while it reads a piece's keys.
         assert attend["stack"] <= 512 and attend["reloads in the loop"] <= 12, name
         assert attend["spills in the loop"] <= (2 if name == "unaligned" else 0), name  # which is slow anyway
@@ -129,6 +130,33 @@ def test_an_h100_shares_the_work_evenly_and_reads_each_tiles_keys_once(counts, p
 
 
 @needs_triton
+@interpreted
+@pytest.mark.parametrize("nudge", [-2, 0, 2])
+def test_the_schedules_division_is_exact_though_a_gpus_is_off_by_two_last_bits(monkeypatch, nudge):
+    import numpy
+    import triton
+    import triton.language as tl
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    from specops._triton.schedule_kernels import _quotient
+
+    @triton.jit
+    def divide(dividends, divisors, results, quotient: tl.constexpr):
+        at = tl.arange(0, 4096)
+        tl.store(results + at, quotient(tl.load(dividends + at), tl.load(divisors + at)))
+
+    def rough(left, right):
+        return builder.binary_op(left, right, lambda a, b: a / b * numpy.float32(1 + nudge * 2**-23))
+
+    monkeypatch.setattr(builder, "create_fdiv", rough)
+    expected, divisors = ((2 ** (bits * torch.rand(4096).double())).long() for bits in (20, 42))
+    expected[:2048] = torch.arange(-1024, 1024) % (2**20 + 1)
+    for remainders in (0, divisors // 2, divisors - 1):
+        divide[(1,)](expected * divisors + remainders, divisors, results := torch.empty_like(expected), _quotient)
+        assert results.equal(expected)
+
+
+@needs_triton
 @pytest.mark.parametrize(
     ("shape", "programs"),
     [(dict(nodes=4), 264), (dict(nodes=64), 132), (dict(requests=70_000, nodes=1), 264), (dict(nodes=1, prefix=9), 5)],
@@ -145,4 +173,4 @@ def test_mla_gets_its_own_kernel_on_hopper_unless_the_table_says_not():
     call = gpu_shapes.attention(1, 4, mla=True, prefix=16)
     table = {f"attend_latent types={(torch.bfloat16,) * 3} pairs=64 heads=1": {"enabled": 0}}
     chips = Chip(90, 132), Chip(90, 132, table=table), Chip(80, 108)
-    assert [call.plan(chip)[1][0].kernel.__name__ for chip in chips] == ["attend_latent", "attend", "attend"]
+    assert [call.plan(chip)[1][0].options["IS_LATENT"] for chip in chips] == [True, False, False]

@@ -8,10 +8,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import specops
 from bench import contenders, report, results, tables, timing
@@ -20,6 +22,7 @@ from bench.gpu import loop, plan
 from bench.gpu.processes import ROOT, Log, Process
 from bench.gpu.short import ShortRun
 from bench.gpu.stages import stages
+from bench.peers import flash_mla
 from python_tests.backends import CPU_ONLY
 from python_tests.gpu.tritons import needs_triton
 from python_tests.ops.cases import OPS
@@ -155,13 +158,35 @@ def test_on_hopper_mla_races_the_general_kernel(monkeypatch):
     from specops._triton import launching
 
     def kernel_used(*_):
-        return gpu_shapes.attention(1, 4, mla=True, prefix=16).plan(launching.find_chip(None))[1][0].kernel.__name__
+        _, launches = gpu_shapes.attention(1, 4, mla=True, prefix=16).plan(launching.find_chip(None))
+        return "latent" if launches[0].options["IS_LATENT"] else "general"
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, 132))
     monkeypatch.setattr(plan, "time_op", kernel_used)
     trials = [each for each in plan.trials_of("MLA", plan.FAMILIES["MLA"][0], torch.device("cuda")) if each.is_ours]
-    assert [trial.time() for trial in trials * 2] == ["attend_latent", "attend"] * 2
+    assert [trial.time() for trial in trials * 2] == ["latent", "general"] * 2
+
+
+def test_flash_mla_is_given_our_job_in_its_own_layout(monkeypatch):
+    """The stand-in follows its docstring: lengths count the new tokens, and the causal mask ends at the last key."""
+
+    def attend(q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, *, causal):
+        assert (k_cache.shape[1], block_table.dtype, cache_seqlens.dtype) == (64, torch.int32, torch.int32)
+        length = int(cache_seqlens.unique())
+        keys, sees = k_cache[block_table].flatten(1, 3)[:, None, :length], torch.ones(q.shape[1], length).bool()
+        sees = sees.tril(length - q.shape[1]) if causal else sees
+        out = scaled_dot_product_attention(
+            *(x.float() for x in (q.transpose(1, 2), keys, keys[..., :head_dim_v])), sees
+        )
+        return out.transpose(1, 2), None
+
+    stand_in = SimpleNamespace(flash_mla_with_kvcache=attend, get_mla_metadata=lambda: (object(), None))
+    monkeypatch.setitem(sys.modules, "flash_mla", stand_in)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    [(_, rival)] = flash_mla.RIVALS
+    assert [*map(rival.applies, plan.FAMILIES["MLA"])] == [False, True, True, True]
+    assert contenders.checked_job(dataclasses.replace(plan.FAMILIES["MLA"][2], prefix=70), rival, CPU)
 
 
 def test_the_loops_tree_is_accepted_and_a_wrong_token_fails_its_check():

@@ -185,7 +185,7 @@ def hopper(backend, monkeypatch):
         if backend.name == "triton":
             from specops._triton import launching
 
-            monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, multiprocessors))
+            monkeypatch.setattr(launching, "find_chip", lambda _: launching.Chip(90, multiprocessors, interpreted=True))
             torch.use_deterministic_algorithms(True)  # which fills what `empty` gives
 
     yield pretend
@@ -199,7 +199,7 @@ def hopper(backend, monkeypatch):
         (40, "tree", [5, 1], [6000, 9], (4, 1), dict(sinks=floats([9, 0, -INF, 1]))),  # more parts than one merge step
         (7, "any", [70, 0, 45, 66], [300, 5, 0, 21], (14, 2), dict(window=150, keep_first=20)),  # four lanes
         (5, "causal", [500, 1], [7, 900], (3, 1), dict(window=300)),  # tiles that cost more and more, up to a limit
-        (3, "tree", [2, *[0] * 600, 3, 1], [400, *[9] * 600, 500, -1], (2, 2), {}),  # three chunks of requests
+        (3, "tree", [2, *[0] * 600, 3, 1], [400, *[9] * 600, 500, -1], (2, 2), {}),  # five chunks of requests
     ],
 )
 def test_programs_share_tiles(backend, hopper, multiprocessors, kind, counts, prefixes, heads, options):
@@ -219,10 +219,14 @@ def test_programs_share_tiles(backend, hopper, multiprocessors, kind, counts, pr
     ],
 )
 def test_the_latent_kernel(backend, hopper, monkeypatch, kind, page_size, dtype, stored, options):
+    def run_latent(launch):
+        assert launch.options.get("IS_LATENT", True)
+        launch.kernel[launch.grid](*launch.args, **launch.options)
+
     hopper(5)
     monkeypatch.setattr(cases, "padded_rows", lambda rows, rng: rows)  # unaligned queries get the general kernel
     if backend.name == "triton":
-        monkeypatch.setattr("specops._triton.attention_kernels.attend", None)
+        monkeypatch.setattr("specops._triton.launching.Launch.run", run_latent)
     rng = random.Random(0)
     batch = cases.paged_batch([6, 1, 2], [270, 3, -1], page_size, rng, padding=1)
     check(backend, batch, rng, kind, (16, 1), (576, 512), dtype, stored, "mla", **options)

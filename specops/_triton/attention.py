@@ -1,4 +1,4 @@
-"""Chooses tree_attention's kernel and tiles from the shapes alone, and launches it. Arguments arrive checked."""
+"""Chooses tree_attention's tiles from the shapes alone, and launches it. Arguments arrive checked."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +39,11 @@ def _tiles(
 
 def _memory(cache: Tensor) -> tuple[Any, ...]:
     return cache.data_ptr(), cache.stride(), cache.dtype
+
+
+def _strides(cache: Tensor) -> tuple[tuple[int, int], int]:
+    """A page's and a slot's in bytes, and a head's."""
+    return (cache.stride(0) * cache.itemsize, cache.stride(1) * cache.itemsize), cache.stride(2)
 
 
 def mask_and_words(mask: Tensor | None, like: Tensor) -> tuple[Tensor, int]:
@@ -107,14 +112,15 @@ def plan(
     programs = min(tiles.pop("programs_per_sm") * chip.multiprocessors, most_programs)
     lanes = min(max(pairs // block_m, 1), MOST_LANES)
     outputs = (
-        values, lse, lse.new_empty(block_m, programs, 2, value_dim), lse.new_empty(block_m, programs, 2),
+        values, lse, lse.new_empty(2 * programs * block_m, value_dim), lse.new_empty(2 * programs * block_m),
         lse.new_empty(programs, 2 + block_m, dtype=torch.int64),
     )  # fmt: skip
     mask, words = mask_and_words(mask, lse)
     args = (
-        *outputs, q, readable(chip, k_cache), block_table, prefix_lens, cu_nodes, mask, chain, windows, sinks, k_scale,
-        v_scale, *q.stride()[:2], *k_cache.stride()[:3], *block_table.stride(), prefix_lens.stride(0),
-        cu_nodes.stride(0), *mask.stride(), *map(stride_of, (chain, windows, sinks, k_scale, v_scale)),
+        *outputs, q, readable(chip, k_cache), readable(chip, v_cache), block_table, prefix_lens, cu_nodes, mask, chain,
+        windows, sinks, k_scale, v_scale, *q.stride()[:2], *_strides(k_cache), *_strides(v_cache),
+        *block_table.stride(), prefix_lens.stride(0), cu_nodes.stride(0), *mask.stride(),
+        *map(stride_of, (chain, windows, sinks, k_scale, v_scale)),
         rows, requests, pages, page_size, capacity, words, min(window or capacity, capacity) if windows is None else 0,
         min(keep_first, capacity), lanes.bit_length() - 1, chip.multiprocessors,
         float(key_dim**-0.5 if scale is None else scale), float(softcap),
@@ -122,18 +128,15 @@ def plan(
     options = {
         "KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size if page_size.bit_count() == 1 else 0,
         "KEY_DIM": key_dim, "VALUE_DIM": value_dim, "HAS_SOFTCAP": softcap > 0, "DOT": dot, **tiles,
-        "ALIGNMENT": 16 if aligned else 1,
+        "KEY_MAIN": key_main, "KEY_REST": key_rest, "BLOCK_V": block_v, "V_IS_K": v_is_k, "IS_LATENT": is_latent,
+        **chip.early_launch, "launch_pdl": False,  # on a chip still partly in use, busy programs would crowd together
         "maxnreg": 255,  # or ptxas spills to reach an occupancy that shared memory rules out anyway
         "enable_fp_fusion": False,  # a score must be rounded before its maximum is taken off, or a huge one overflows
     }  # fmt: skip
-    if is_latent:
-        launches = [Launch(kernels.attend_latent, (programs,), args, options)]
-    else:
-        args += (readable(chip, v_cache), *v_cache.stride()[:3])
-        options |= {"KEY_MAIN": key_main, "KEY_REST": key_rest, "BLOCK_V": block_v, "V_IS_K": v_is_k}
-        firsts = range(0, value_dim, block_v)
-        launches = [Launch(kernels.attend, (programs,), args, options | {"FIRST_V": first}) for first in firsts]
+    firsts = range(0, value_dim, block_v)
+    launches = [Launch(kernels.attend, (programs,), args, options | {"FIRST_V": first}) for first in firsts]
     merged = min(block_v, 128)
     grid = programs, block_m // schedule.MERGED_ROWS.value, triton.cdiv(value_dim, merged)
-    launches.append(Launch(schedule.merge, grid, (*outputs, block_m), {"VALUE_DIM": value_dim, "BLOCK_V": merged}))
+    merging = {"VALUE_DIM": value_dim, "BLOCK_V": merged, "maxnreg": 128, **chip.early_launch}  # or ptxas spills
+    launches.append(Launch(schedule.merge, grid, (*outputs, block_m), merging))
     return (values, lse), launches

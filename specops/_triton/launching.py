@@ -25,6 +25,11 @@ class Chip:
     interpreted: bool = False
     table: tuning.Table = field(default_factory=dict)
 
+    @property
+    def early_launch(self) -> dict[str, bool]:
+        """The options of a kernel that begins with `await_inputs`."""
+        return dict.fromkeys(["PDL", "launch_pdl"], self.arch >= 90 and not self.interpreted)
+
     def settings(self, kernel: str, defaults: dict[str, int], **shape: object) -> dict[str, int]:
         """`shape` holds all that decides the kernel's shared memory, so that what fitted when it was timed fits now."""
         if not self.table:

@@ -17,7 +17,7 @@ def plan_norm(
     total, normed, block = x if addend is None else torch.empty_like(x), torch.empty_like(x), power_of_two(x.shape[1])
     options = {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
     args = x, addend, weight, total, normed, float(eps)
-    return (total, normed), [Launch(kernels.add_and_normalise, (len(x),), args, options)]
+    return (total, normed), [Launch(kernels.add_and_normalise, (len(x),), args, options | chip.early_launch)]
 
 
 def plan_rotation(
@@ -36,11 +36,11 @@ def plan_rotation(
         "KV_HEADS": kv_heads, "GROUP": group, "HALF": dim // 2, "PAGE_SIZE": k_cache.shape[1], "BLOCK_GROUP": tile[0],
         "BLOCK_HALF": tile[1], "num_warps": min(max(tile[0] * tile[1] // 256, 1), 8),
     }  # fmt: skip
-    return rotated, [Launch(kernels.rotate_and_append, (rows, kv_heads), args, options)]
+    return rotated, [Launch(kernels.rotate_and_append, (rows, kv_heads), args, options | chip.early_launch)]
 
 
 def plan_swiglu(chip: Chip, gate: Tensor, up: Tensor) -> tuple[Tensor, list[Launch]]:
     """`silu(gate) * up`."""
     out, (rows, width) = torch.empty_like(gate), gate.shape
-    options = {"WIDTH": width, "BLOCK": GATES, "num_warps": 4}
+    options = {"WIDTH": width, "BLOCK": GATES, "num_warps": 4} | chip.early_launch
     return out, [Launch(kernels.swiglu, (rows, triton.cdiv(width, GATES)), (gate, up, out), options)]

@@ -3,12 +3,17 @@
 import triton
 import triton.language as tl
 
+from specops._triton.shared_kernels import await_inputs
+
 REQUESTS_A_LOAD = tl.constexpr(128)
 INDICES = ["block_table", "prefix_lens", "cu_nodes"]
 
 
 @triton.jit
-def add_and_normalise(x, addend, weight, total, normed, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def add_and_normalise(
+    x, addend, weight, total, normed, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    await_inputs(PDL)
     columns = tl.arange(0, BLOCK)
     inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     gains = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
@@ -53,9 +58,10 @@ def rotate_and_append(
     q, k, v, q_norm, k_norm, cos, sin, rotated_q, rotated_k, k_cache, v_cache, block_table, prefix_lens, cu_nodes,
     page_stride, slot_stride, head_stride, table_stride, requests, eps,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program has one KV head of one row, with its query heads. All loads come before the first store."""
+    await_inputs(PDL)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     columns, members = tl.arange(0, BLOCK_HALF)[None, :], tl.arange(0, BLOCK_GROUP)[:, None]
     in_key = columns < HALF
@@ -85,7 +91,8 @@ def rotate_and_append(
 
 
 @triton.jit
-def swiglu(gate, up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def swiglu(gate, up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_inputs(PDL)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     gates = tl.load(gate + places, mask=inside, other=0.0).to(tl.float32)

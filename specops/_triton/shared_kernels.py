@@ -1,10 +1,22 @@
-"""Triton functions that belong to no one op: offsets, decoding float8, and the randomness of csrc/common/random.h."""
+"""Triton functions that belong to no one op: waiting, offsets, float8, and the randomness of csrc/common/random.h."""
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.0e38)  # not -inf, so that a row that has seen nothing yet subtracts a number
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr):
+    """The first line of a kernel that may be launched before the one ahead has ended (programmatic dependent launch).
+
+    It lets the next be launched only after its own wait, so no kernel ever overlaps any but its neighbour.
+    """
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

@@ -127,7 +127,7 @@ def _unpack(words, order):
     bits = words[0]
     for index in tl.static_range(1, len(words)):
         bits = tl.where(order >= 32 * index, words[index], bits)
-    return (bits & (1 << (order % 32))) != 0
+    return ((bits >> (order % 32)) & 1) != 0  # masks made beforehand would each hold a register
 
 
 @triton.jit
@@ -146,23 +146,21 @@ def open_step(index, keys, reach, BLOCK_N: tl.constexpr):
 
 @triton.jit
 def find_pages(step, table_row, table_stride, pages, any_page_size, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr):
-    """The page and the slot of each run of keys that is sure to lie in one page."""
+    """Each key's page and slot. One lookup serves a run of keys that is sure to lie in one page."""
     RUN: tl.constexpr = GRAIN if PAGE_SIZE > GRAIN else PAGE_SIZE if PAGE_SIZE > 0 else 1
     page_size = tl.cast(PAGE_SIZE if PAGE_SIZE > 0 else any_page_size, tl.uint32)
-    positions = tl.minimum(step.base + RUN * tl.arange(0, BLOCK_N // RUN), (step.end - 1) & -RUN).to(tl.uint32)
+    positions = (tl.minimum(step.base + RUN * tl.arange(0, BLOCK_N // RUN), step.end - 1) & -RUN).to(tl.uint32)
     page = tl.load(table_row + offset(positions // page_size, table_stride))
-    return tl.minimum(tl.maximum(page, 0), pages - 1), positions % page_size
+    page, slot = tl.minimum(page.to(tl.uint32), tl.cast(pages - 1, tl.uint32)), positions % page_size
+    page, slot = tl.broadcast(page[:, None], slot[:, None] + tl.arange(0, RUN)[None, :])
+    return tl.reshape(page, (BLOCK_N,)), tl.reshape(slot, (BLOCK_N,))
 
 
 @triton.jit
-def key_rows(head, page, slot, page_stride, slot_stride, BLOCK_N: tl.constexpr, ALIGNMENT: tl.constexpr):
-    """The address of each of a step's keys, or values."""
-    offsets = offset(page, page_stride) + offset(slot, slot_stride)
-    if page.shape[0] < BLOCK_N:
-        within = offset(tl.arange(0, BLOCK_N // page.shape[0]), slot_stride)
-        # Triton 3.6 forgets the alignment of what it reshapes.
-        offsets = tl.multiple_of(tl.reshape(offsets[:, None] + within[None, :], (BLOCK_N,)), ALIGNMENT)
-    return head + offsets
+def key_rows(head, page, slot, byte_strides):
+    """The address of each of a step's keys, or values. In bytes, a product and its sum are one instruction."""
+    first = head.to(tl.pointer_type(tl.int8))
+    return (first + offset(page, byte_strides[0]) + offset(slot, byte_strides[1])).to(head.dtype)
 
 
 @triton.jit
