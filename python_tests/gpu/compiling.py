@@ -90,7 +90,7 @@ def resources(kernel):
         "shared": kernel.metadata.shared,
         "tensor memory": kernel.metadata.tmem_size or 0,
         "rounds scores": rounds_before_exp2(kernel.asm["ptx"]),
-        "early launch": kernel.metadata.launch_pdl,
+        "starts early": kernel.metadata.launch_pdl,
         "waits first": waits_first(kernel.asm["ptx"]),
         "tensor cores": "mma" in kernel.asm["ptx"],
         "asynchronous loads": "cp.async" in kernel.asm["ptx"],

@@ -17,7 +17,6 @@ def describe(kernel):
         "warps": kernel.metadata.num_warps,
         "loops": loops(ir),
         "product rows": [*map(int, re.findall(r"(?:tt\.dot|warp_group_dot|tc_gen5_mma) .*? : \S+?<(\d+)x", ir))],
-        "starts early": kernel.metadata.launch_pdl,
         "waits": "griddepcontrol.wait" in ptx,
     }
 

@@ -49,7 +49,7 @@ def test_the_attention_kernels_fit(triton, arch):
     assert list(found) == names
     for name, (attend, merge) in found.items():
         assert fits(attend, arch) and fits(merge, arch) and not merge["stack"], name
-        assert merge["early launch"] == merge["waits first"] == (arch >= 90) and not attend["early launch"], name
+        assert merge["starts early"] == merge["waits first"] == (arch >= 90) and not attend["starts early"], name
         # A program's place in the schedule may wait in memory while it reads a piece's keys.
         assert attend["stack"] <= 512 and attend["reloads in the loop"] <= 12, name
         assert attend["spills in the loop"] <= (2 if name == "unaligned" else 0), name  # which is slow anyway

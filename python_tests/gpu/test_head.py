@@ -25,8 +25,8 @@ def test_the_head_kernels_fit_and_select_nothing_while_they_stream(triton, arch)
         assert summarise["stack"] <= (0 if name in MAIN else 32) and not select["stack"], name
         assert summarise["shared"] <= SHARED_KB[arch] * 1024 and summarise["tensor memory"] <= TENSOR_MEMORY, name
         assert summarise["tensor cores"], name
-        assert select["starts early"] == select["waits"], name
-        assert select["waits"] == (arch >= 90 and head_cases.COMPILED[name].get("queries", 10) <= 16), name
+        is_early = arch >= 90 and head_cases.COMPILED[name].get("queries", 10) <= 16
+        assert select["starts early"] == select["waits first"] == is_early, name
         _, depth = summarise["loops"]  # over tiles and over their depth, so none is left to select in
         assert not SELECTING & {*depth}, name
         assert "ttg.async_copy_global_to_local" in depth or name == "head, unaligned", name

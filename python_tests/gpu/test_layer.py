@@ -97,7 +97,7 @@ def test_the_layer_kernels_fit(triton):
     assert {arch for arch, *_ in kernels} == {80, 90, 100, 120}
     for *case, kernel in kernels:
         assert not kernel["stack"] and kernel["shared"] <= 8192, case
-        assert kernel["early launch"] == kernel["waits first"] == (case[0] >= 90), case
+        assert kernel["starts early"] == kernel["waits first"] == (case[0] >= 90), case
         assert (kernel["16-byte loads"] and kernel["registers"] <= 64) or case[1].startswith("odd"), case
 
 

@@ -84,8 +84,8 @@ def plan(
     )  # fmt: skip
     sizes = candidates, len(weight), 0 if allowed is None else 32 * allowed.shape[1]
     # `select` starts early and waits. With more queries, its blocks would crowd into the first multiprocessors to end.
-    overlaps = chip.arch >= 90 and queries <= 16
-    options = {"DEPTH": depth, "QUERIES": together, "DOT": dot, "OVERLAPS": overlaps, **tiles}
+    overlaps = chip.early_launch["PDL"] and queries <= 16
+    options = {"DEPTH": depth, "QUERIES": together, "DOT": dot, "PDL": overlaps, **tiles}
     options["maxnreg"] = 128 if is_light else 255
     select_args = (
         work, rows, token_ids, *keys, tokens, logprobs, lse, entropy, noise,
@@ -93,7 +93,7 @@ def plan(
     )  # fmt: skip
     select_options = {
         "BLOCK_N": tiles["BLOCK_N"], "SPLITS": power_of_two(programs), "LEVELS": best.bit_length() - 1,
-        "OVERLAPS": overlaps, "launch_pdl": overlaps, "num_warps": 8,
+        "PDL": overlaps, "launch_pdl": overlaps, "num_warps": 8,
     }  # fmt: skip
     launches = []
     for done in range(0, queries, at_once):

@@ -5,9 +5,8 @@ A rank packs a score and a candidate into one int64, whose maximum is the best s
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from specops._triton.shared_kernels import fixed_key, gumbel, widen
+from specops._triton.shared_kernels import await_inputs, fixed_key, gumbel, widen
 
 INF = tl.constexpr(float("inf"))
 NO_RANK = tl.constexpr(-(2**63))
@@ -138,15 +137,14 @@ def summarise(
     word_stride, temperature_stride, seed_stride, position_stride,
     width, done, queries, candidates, all_rows, allowed_tokens,
     DEPTH: tl.constexpr, QUERIES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    DOT: tl.constexpr, OVERLAPS: tl.constexpr,
+    DOT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Grid: blocks of QUERIES queries, splits. A split takes every n-th tile, so that all get some of each group.
 
     It selects nothing, and fills the workspace for the queries from `done` on. A split's sums are its top score, the
     sum of its weights (NaN after a NaN score), and the sum of each weight times its logarithm.
     """
-    if OVERLAPS:
-        gdc_launch_dependents()
+    await_inputs(PDL)
     split, splits = tl.program_id(1), tl.num_programs(1)
     first_query = done + tl.program_id(0).to(tl.int64) * QUERIES
     live = (tl.arange(0, BLOCK_M) < QUERIES) & (first_query + tl.arange(0, BLOCK_M) < queries)
@@ -209,11 +207,10 @@ def select(
     work, rows, token_ids, temperature, seeds, positions, tokens, logprobs, lse, entropy, noise,
     list_stride, row_stride, id_stride, temperature_stride, seed_stride, position_stride, entropy_stride,
     noise_stride, noise_step, width, done, candidates, splits, all_rows, k,
-    BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, LEVELS: tl.constexpr, OVERLAPS: tl.constexpr,
+    BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, LEVELS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Grid: the queries from `done` on."""
-    if OVERLAPS:
-        gdc_wait()
+    await_inputs(PDL)
     query = done + tl.program_id(0).to(tl.int64)
     all_scores, bests, sums = _parts(work, query - done, width, candidates, BLOCK_N)
     part, is_part = tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits

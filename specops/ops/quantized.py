@@ -36,8 +36,7 @@ def quantized_attention(
     """Computes attention over the pages of a quantised KV cache, read at 4 or 8 bits.
 
     A row sees every token of its request's first `page_counts[row]` pages, with no mask. Use `tree_attention` for the
-    newer tokens and the tree, and join the two results with `merge_attention`. A GPU rounds the keys and values to the
-    type of `q`, so with float16 they must lie within its range.
+    newer tokens and the tree, and join the two results with `merge_attention`.
 
     Args:
         q: `[T, Hq, D]`, the queries. Query head `h` reads KV head `h // (Hq / Hkv)` (GQA).

@@ -199,11 +199,12 @@ class GpuBody(FusedBody):
                 else:
                     attended = plan.attend_to_stored(admitted, q, *caches, scale=attention.scaling)
                 addend = linear(attended.flatten(1), output)
+            if rows is not None and layer is self.layers[-1]:
+                x, addend = x[rows], addend if addend is None else addend[rows]
             if layer.mlp not in skipped:
                 x, normed = normalise(x, addend, layer.norms[1])
                 addend = linear(launch("layer.plan_swiglu", linear(normed, gate), linear(normed, up)), down)
-        last = normalise(x, addend, body.norm)[1]
-        return [*states, (last if rows is None else last[rows])[None]]
+        return [*states, normalise(x, addend, body.norm)[1][None]]
 
 
 BODIES = {"cpu": FusedBody, "cuda": GpuBody}
