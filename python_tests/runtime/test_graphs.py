@@ -268,17 +268,31 @@ def test_graphs_serve_later_calls_until_the_cache_must_grow(device, monkeypatch)
     assert captures == [1, 1, 2, 2]
 
 
-@pytest.mark.parametrize(("model_type", "captures"), [("llama", [1, 1, 4]), ("mixtral", [4, 4, 4])])
-def test_small_trees_share_a_graph_until_they_are_common_unless_there_are_experts(
-    model_type, captures, device, monkeypatch
-):
-    monkeypatch.setattr("specops.runtime.request.LIKELY_TOKENS", 64)  # so that the cache never grows
-    model = tiny(model_type, **GROUPED).to(device)
-    decoder, found = specops.Decoder(model, Keeper(40, 9, 2, 0)), []
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "requests", "captures"),
+    [
+        ("llama", (40, 9, 2, 0), 1, [1, 1, 4]),
+        ("llama", (25,), 3, [1, 1, 1]),  # too many rows to share
+        ("bamba", (40, 9, 2, 0), 1, [2, 2, 5]),  # whose small trees keep a mask of one word
+        ("mixtral", (40, 9, 2, 0), 1, [4, 4, 4]),  # whose padding would read experts
+    ],
+)
+def test_small_passes_share_a_graph_until_they_are_common(model_type, sizes, requests, captures, device, monkeypatch):
+    monkeypatch.setattr("specops.runtime.cache.PAGE_SIZE", 64)  # so that the cache never grows
+    model, batch = tiny(model_type, **GROUPED if model_type == "mixtral" else {}).to(device), BATCH[1:2] * requests
+    decoder, found = specops.Decoder(model, Keeper(*sizes)), []
     for _ in captures:
-        assert tokens_of(decode(decoder, BATCH[1:2], 5)) == plain(model, BATCH[1:2], 5)
+        assert tokens_of(decode(decoder, batch, 5)) == plain(model, batch, 5)
         found.append(decoder.graphs.captures)
     assert found == captures and not decoder.graphs.eager
+
+
+def test_a_wide_tree_at_the_end_of_a_text_does_not_cost_its_graph(device, monkeypatch):
+    monkeypatch.setattr("specops.runtime.cache.PAGE_SIZE", 64)
+    monkeypatch.setattr("specops.runtime.request.LIKELY_TOKENS", 512)
+    decoder = specops.Decoder(tiny().to(device), Keeper(70, 70, 120))
+    decode(decoder, prompts(50), 6)
+    assert decoder.graphs.captures == 1 and not decoder.graphs.eager
 
 
 def test_a_kept_decoder_follows_weights_types_settings_and_adapters(device, monkeypatch):

@@ -161,7 +161,8 @@ def _relate_tile(start, mask, words, tree, layer, inputs, outputs, work, width, 
     HEADS: tl.constexpr = FORM.group_size if FORM.decay == "head" else 1
     head, order = tl.program_id(1).to(tl.int64) * HEADS, tl.arange(0, FORM.nodes)
     tile, bits = open_tile(mask, tree, start, FORM)
-    bits = tl.gather(bits, order, 0)  # or Triton loads and unpacks the mask again for each layout
+    if not FORM.earlier_tiles:  # which leave no registers to keep it in
+        bits = tl.gather(bits, order, 0)  # or Triton loads and unpacks the mask again for each layout
     row, exists, live, _ = tile
     own = _pairs(tile, tile, True, bits, head, layer, inputs, outputs, work, width, FORM)
     query_scale, key_scale = inverse_norm(own[2], FORM) * outputs.scale, inverse_norm(own[3], FORM)

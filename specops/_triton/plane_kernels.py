@@ -52,7 +52,10 @@ def by_column(product):
 
 @triton.jit
 def _rounded(x):
-    """To bfloat16's precision, with integers: a GPU converts single values at a fraction of their rate."""
+    """To bfloat16's precision, with integers: a GPU converts single values at a fraction of their rate.
+
+    A GPU's NaN wraps to 0, so each caller also uses `x` itself.
+    """
     return ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
 
 

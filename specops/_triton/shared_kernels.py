@@ -12,7 +12,8 @@ LOWEST = tl.constexpr(-3.0e38)  # not -inf, so that a row that has seen nothing 
 def await_inputs(PDL: tl.constexpr):
     """The first line of a kernel that may be launched before the one ahead has ended (programmatic dependent launch).
 
-    It lets the next be launched only after its own wait, so no kernel ever overlaps any but its neighbour.
+    It lets the next be launched only after its own wait, so no kernel ever overlaps any but its neighbour. In a
+    kernel that is launched as usual, that is all that it does.
     """
     if PDL:
         gdc_wait()

@@ -40,15 +40,16 @@ class Cache:
         self._grow_pages(sum(map(self.pages_for, lengths)))
         self._grow_slots(len(lengths))
 
-    def reset(self, lengths: Sequence[int]) -> None:
+    def reset(self, lengths: Sequence[int], spare_pages: int = 0) -> None:
         """Forgets every sequence, and reserves. Its tensors stay where they are if they are large enough."""
         for sequence in {*self.pages, *self.slots}:
             self.release(sequence)
-        if sum(map(self.pages_for, lengths)) > self.page_count:
+        if (pages := sum(map(self.pages_for, lengths)) + spare_pages) > self.page_count:
             self.layers.clear()
         if len(lengths) > self.slot_count:
             self.states.clear()
-        self.reserve(lengths)
+        self._grow_pages(pages)
+        self._grow_slots(len(lengths))
 
     def pages_for(self, length: int) -> int:
         return length // PAGE_SIZE + 2

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from specops.ops.tree import tree_mask
+from specops.runtime.architecture import Architecture
 from specops.runtime.cache import Cache
 from specops.runtime.capture import CannotCapture, Capturer
 from specops.runtime.plan import Attention, Plan
@@ -26,7 +27,8 @@ DEVICES = ("cuda",)
 # Up to about 128 rows a pass only reads the weights, so padding is free. Past the last, launches hide behind the work.
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
 LEAST_PAGES, MOST_PAGES = 128, 4096  # in a row of the page table, unless a text has more
-# A capture takes as long as some 15 steps, and padding to SHARED_ROWS a few percent of one. So smaller passes share
+SPARE_PAGES = 2  # for a GPU's wide trees near a text's end: a cache that grows loses its graphs
+# A capture costs as much as many steps, and padding to SHARED_ROWS a small part of one. So smaller passes share
 # that size's graph, and a size gets its own only after PATIENCE of them.
 SHARED_ROWS, PATIENCE = 64, 256
 
@@ -82,7 +84,7 @@ class Graphs:
         if not (snapshot and self._snapshot and snapshot.is_like(self._snapshot)):
             self.clear()
         cache = self._cache or Cache(runner.device)
-        cache.reset(lengths)
+        cache.reset(lengths, SPARE_PAGES if snapshot else 0)
         self._snapshot, self._cache = snapshot, cache if snapshot else None
         self._requests = self._pages = 0
         return cache
@@ -138,9 +140,8 @@ class Graphs:
         words = -(-most // 32) if plan.mask is None else plan.mask.shape[1]
         size = self._size(len(plan.tokens), words, *plan.block_table.shape)
         self._passes[size] += 1
-        # With experts, padding would read more of them.
-        if self.shares and self._passes[size] <= PATIENCE and not runner.architecture.experts:
-            size = size._replace(rows=max(size.rows, SHARED_ROWS), words=max(size.words, SHARED_ROWS // 32))
+        if self.shares and self._passes[size] <= PATIENCE:
+            size = _shared_size(size, runner.architecture)
         key = size, head, bool(plan.watcher), *hidden
         if key not in self._graphs:
             self._capturer = self._capturer or Capturer(runner.device)
@@ -225,6 +226,13 @@ class Graph:
             plan.watcher(Attention(plan, layer, q[:count].clone(), keys, lse[:count].clone(), options))  # type: ignore[misc]
         logits = logits[:count].clone() if rows is None else logits.index_select(0, rows)
         return Scored(logits, None if hidden is None else hidden[:count].clone(), plan)
+
+
+def _shared_size(size: Size, architecture: Architecture) -> Size:
+    rows = SHARED_ROWS // 2 if architecture.is_recurrent else SHARED_ROWS  # scans are quickest on a mask of one word
+    if size.rows > rows or architecture.experts:  # padding would read more experts
+        return size
+    return size._replace(rows=rows, words=max(size.words, rows // 32))
 
 
 def power_of_two(least: int) -> int:
