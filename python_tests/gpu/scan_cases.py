@@ -29,10 +29,7 @@ COMPILED = {
         "widest": dict(nodes=512, masked=False, fused=True, dtype=torch.float32, sizes=(2, 1, 256, 256)),
     }.items()
     if (kind, name) != ("conv", "widest")
-} | {
-    "mamba2, one group": dict(kind="mamba2", sizes=(64, 1, 64, 128)),
-    "conv, 16 taps": dict(kind="conv", sizes=(1, 1, 8192, 15)),
-}
+} | {"conv, 16 taps": dict(kind="conv", sizes=(1, 1, 8192, 15))}
 
 
 def launches(

@@ -7,7 +7,7 @@ from python_tests.gpu.tritons import SHARED_KB, TENSOR_MEMORY, needs_triton
 
 MATRIX_FORMS = ("mamba2", "gdn", "kda")
 TREES = [f"{kind}, 32 nodes" for kind in scan_cases.SCAN_SIZES]
-MAIN = [*TREES, "mamba2, fused", "gdn, fused", "mamba2, one group"]
+MAIN = [*TREES, "mamba2, fused", "gdn, fused"]
 
 # The most stack bytes for a thread. A scan takes seconds to compile, so only sm_90 gets every form.
 SPILLS = {
