@@ -97,4 +97,4 @@ bench: build
 
 # Installs nothing: it uses the machine's own torch, Triton, transformers and nvcc.
 gpu:
-	$(PYTHON) -m bench.gpu $(STAGES) $(if $(RESULTS),--results "$(RESULTS)") $(if $(LIBRARY),--library "$(LIBRARY)")
+	exec $(PYTHON) -m bench.gpu --ends-with-parent $(STAGES) $(if $(RESULTS),--results "$(RESULTS)") $(if $(LIBRARY),--library "$(LIBRARY)")

@@ -45,4 +45,5 @@ def row(call):
 if __name__ == "__main__":
     with pretending(), mock.patch("triton.compiler.CompiledKernel.__getitem__", lambda *_: lambda *args: None):
         rows = [row(build()) for build in CALLS]
-    print(tables.table("## The host's time", ["Op", "Launches", "A repeated shape, µs", "A new one, µs"], rows))
+    heading = "## Our Python in a call\n\nWithout the dispatcher, the checks and the driver. Target: 15 µs."
+    print(tables.table(heading, ["Op", "Launches", "A repeated shape, µs", "A new one, µs"], rows))

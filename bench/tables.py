@@ -150,7 +150,7 @@ def _short_row(row, rates):
         if "share" in row["target"] and bound == "memory":
             target = floor / row["target"]["share"]
     mode = "graph" if "graph" in ours else "eager"
-    older = [f"{name}: {_microseconds(others.pop(name), mode)}" for name in list(others) if name.startswith(OURS)]
+    older = [f"{name}: {_microseconds(others.pop(name), mode)} µs" for name in list(others) if name.startswith(OURS)]
     cells = [
         f"`{row['op']}`", row["shape"], _microseconds(ours, "graph"), _microseconds(ours, "eager"),
         figure(floor * 1e6) if floor else "", _marked(target * 1e6, ours[mode] > target) if target else "",
@@ -164,12 +164,17 @@ def _short_row(row, rates):
 
 def short_run_tables(rows):
     timed = [row for row in rows if row["contenders"][OURS]["state"] == "timed"]
-    rates = next((Rates(**row["contenders"][OURS]["rates"]) for row in timed if row["op"] == MACHINE), None)
+    machine = next((row["contenders"][OURS] for row in timed if row["op"] == MACHINE), {})
+    rates = Rates(**machine["rates"]) if machine else None
     heading = "## The short run\n\nEach was checked, then timed. A shape of 8 x 64 is 8 trees of 64 nodes."
-    heading += " Bold is an H100's target that was missed, or a faster rival."
+    heading += " Bold is a missed target, or a faster rival. A target that is a share of bandwidth follows the floor."
     if rates:
         read, flops = figure(rates.read / 1e9), figure(rates.flops / 1e12)
         heading += f" A floor is the least time at {read} GB/s read, and {flops} TFLOP/s."
+    entries = [(row, name, entry) for row in rows for name, entry in row["contenders"].items()]
+    left = sum(entry["state"] in ("not reached", "checked") for *_, entry in entries)
+    remarks = plain(machine.get("note", "")), f"The run ended with {left} of its timings still to do." * bool(left)
+    heading = "\n\n".join(filter(None, [heading, *remarks]))
     columns = [
         "Op",
         "Shape",
@@ -181,19 +186,9 @@ def short_run_tables(rows):
         "The same, eagerly",
         "Notes",
     ]
-    untimed = [
-        [
-            f"`{row['op']}`",
-            row["shape"],
-            name,
-            entry.get("why") or entry["state"].replace("checked", "right, but the run ended first"),
-        ]
-        for row in rows
-        for name, entry in row["contenders"].items()
-        if entry["state"] != "timed"
-    ]
+    failed = [[f"`{row['op']}`", row["shape"], name, entry["why"]] for row, name, entry in entries if "why" in entry]
     measured = [_short_row(row, rates) for row in timed if row["op"] != MACHINE]
-    return table("## Not timed", ["Op", "Shape", "Contender", "Why"], untimed) + table(heading, columns, measured)
+    return table("## Not timed", ["Op", "Shape", "Contender", "Why"], failed) + table(heading, columns, measured)
 
 
 def all_tables(results):

@@ -1,6 +1,7 @@
 """Checks and times specops on this machine's GPU, into one folder. A stage takes under 8 minutes."""
 
 import argparse
+import ctypes
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ from bench.gpu.processes import ROOT, Log, Process
 from bench.gpu.stages import BUILD, HAS_KERNELS, SEES_GPU, stages
 
 SECONDS = 465
+PR_SET_PDEATHSIG = 1
 TUNING = ROOT / "specops/_triton/tuning.json"
 
 
@@ -74,6 +76,7 @@ def parse_arguments():
     parser.add_argument("--seconds", type=float, default=SECONDS, help="the limit of each stage, with the build")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu rehearses the short run")
     parser.add_argument("--plan", default="bench.gpu.plan", help=argparse.SUPPRESS)
+    parser.add_argument("--ends-with-parent", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := [name for name in args.stages if name not in names]:
         parser.error(f"no stage {', '.join(unknown)}: choose from {', '.join(names)}")
@@ -92,6 +95,8 @@ def parse_arguments():
 
 def main():
     args = parse_arguments()
+    if args.ends_with_parent:  # a make that is killed cannot pass that on
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     log, commands, table, passes = Log(args.results / "log.txt"), stages(args.results), "", []
 
     def stop(*_):

@@ -88,7 +88,7 @@ def first_call(model, drafter):
     (result,) = decoder.generate([prompt_for(model)], NEW_TOKENS[model.device.type])
     check_text(model, result.tokens)
     step, captures = 1e6 * result.stats.seconds / result.stats.steps, decoder.graphs.captures
-    return f"a new decoder takes {step:,.0f} µs a step, with {captures} captured"
+    return f"a new decoder's first call: {step:,.0f} µs a step, graphs captured: {captures}"
 
 
 def time_ours(device, name, layers=None):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from bench import contenders, rates, timing
+from bench import contenders, peers, rates, timing
 from bench.case import DEEPSEEK, TINY
 from bench.cases.attention import LatentAttention, RaggedAttention, TreeAttention
 from bench.cases.recurrent import Scan
@@ -124,7 +124,9 @@ def trials_of(family, case, device):
 
 def trials(device):
     def measure():
-        return {"rates": dataclasses.asdict(rates.measure(device))}
+        absent = sorted({rival.package for rivals in peers.RIVALS.values() for rival in rivals if rival.absence()})
+        note = f"Not installed, and so not raced: {', '.join(absent)}." if absent else ""
+        return {"rates": dataclasses.asdict(rates.measure(device)), "note": note}
 
     found = [Trial(family=next(iter(FAMILIES)), op=MACHINE, shape="its rates", check=lambda: None, time=measure)]
     for family, cases in FAMILIES.items():

@@ -69,7 +69,7 @@ class ShortRun:
         return list(lanes.values())
 
     def run_lane(self, purpose, deadline, indices, **variables):
-        """A trial that fails is lost, and a new process takes those after it."""
+        """A trial that fails is lost, and a new process takes those after it. The deadline is no trial's fault."""
         left = collections.deque(indices)
         while left and time.monotonic() < deadline:
             first, start = self.trials[left[0]], START_SECONDS
@@ -82,26 +82,30 @@ class ShortRun:
                 self.record(left.popleft(), state="timed" if purpose == "time" else "checked", **json.loads(result))
                 start = 0
             failure = process.finish(time.monotonic() + 10)
-            if left:
+            if left and not (process.timed_out and limit > deadline):
                 self.record(left.popleft(), state="failed", why=f"{purpose}: {failure or 'it gave no result'}")
 
     def run(self, deadline):
-        """Whether all of ours were right, and timed."""
-        began, last = time.monotonic(), self.trials[-1].family
-        checked_by, others_by = began + CHECK_SHARE * (deadline - began), deadline - LAST_SHARE * (deadline - began)
+        """Whether all of ours were right, and timed. A second round gives any time left over to what was cut off."""
         with tempfile.TemporaryDirectory() as compiled:
-            variables = dict(TORCHINDUCTOR_CACHE_DIR=compiled)
-            one_thread = dict(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
-            # A rival that is slow to compile must delay none of ours, nor the other rivals.
-            lanes = self.lanes("not reached", lambda trial: (trial.is_ours, "compiled" in trial.contender))
-            lanes.sort(key=lambda lane: not (self.trials[lane[0]].is_ours or self.trials[lane[0]].family == last))
-            with ThreadPoolExecutor(at_once(self.device)) as pool:
-                list(pool.map(partial(self.run_lane, "check", checked_by, **variables, **one_thread), lanes))
-
-            for choice in Path(compiled).rglob("*.best_config"):  # tuned on a busy GPU, which would flatter us
-                choice.unlink()
-            lanes = self.lanes("checked", lambda trial: trial.is_ours or trial.family == last)
-            lanes.sort(key=lambda lane: (self.trials[lane[0]].family == last, not self.trials[lane[0]].is_ours))
-            for lane in lanes:
-                self.run_lane("time", deadline if self.trials[lane[0]].family == last else others_by, lane, **variables)
+            self.run_round(deadline, compiled, LAST_SHARE)
+            self.run_round(deadline, compiled, 0)
         return all(self.entry(index)["state"] == "timed" for index, each in enumerate(self.trials) if each.is_ours)
+
+    def run_round(self, deadline, compiled, last_share):
+        began, last = time.monotonic(), self.trials[-1].family
+        checked_by, others_by = began + CHECK_SHARE * (deadline - began), deadline - last_share * (deadline - began)
+        variables = dict(TORCHINDUCTOR_CACHE_DIR=compiled)
+        one_thread = dict(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+        # A rival that is slow to compile must delay none of ours, nor the other rivals.
+        lanes = self.lanes("not reached", lambda trial: (trial.is_ours, "compiled" in trial.contender))
+        lanes.sort(key=lambda lane: not (self.trials[lane[0]].is_ours or self.trials[lane[0]].family == last))
+        with ThreadPoolExecutor(at_once(self.device)) as pool:
+            list(pool.map(partial(self.run_lane, "check", checked_by, **variables, **one_thread), lanes))
+
+        for choice in Path(compiled).rglob("*.best_config"):  # tuned on a busy GPU, which would flatter us
+            choice.unlink()
+        lanes = self.lanes("checked", lambda trial: trial.is_ours or trial.family == last)
+        lanes.sort(key=lambda lane: (self.trials[lane[0]].family == last, not self.trials[lane[0]].is_ours))
+        for lane in lanes:
+            self.run_lane("time", deadline if self.trials[lane[0]].family == last else others_by, lane, **variables)

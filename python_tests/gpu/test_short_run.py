@@ -31,10 +31,10 @@ CPU = torch.device("cpu")
 
 
 def start(folder, hang_seconds):
-    command = [sys.executable, "-m", "bench.gpu", "--device=cpu", "--plan=python_tests.gpu.planted"]
+    command = ["make", "-s", "gpu", f"PYTHON={sys.executable}", "STAGES=--device=cpu --plan=python_tests.gpu.planted"]
     variables = os.environ | {"PLANTED_PIDS": str(folder / "pids"), "PLANTED_SECONDS": str(hang_seconds)}
     options = dict(cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True)
-    return subprocess.Popen([*command, f"--results={folder / 'results'}"], **options)
+    return subprocess.Popen([*command, f"RESULTS={folder / 'results'}"], **options)
 
 
 def planted_pids(folder):
@@ -64,7 +64,7 @@ def states(folder):
 def test_a_crash_a_hang_and_a_wrong_result_each_lose_one_case_and_leave_no_process(tmp_path):
     run = start(tmp_path, hang_seconds=1)
     printed = run.communicate()[0]
-    assert run.returncode == 1
+    assert run.returncode == 2  # make's for any failure
     assert states(tmp_path) == {
         "before": "timed",
         "hangs": "time: out of time",
@@ -74,7 +74,7 @@ def test_a_crash_a_hang_and_a_wrong_result_each_lose_one_case_and_leave_no_proce
     }
     assert len(planted_pids(tmp_path)) == 4
     eventually(lambda: not any(map(is_running, planted_pids(tmp_path))))
-    assert printed.split("\n")[-3] == "| `after` | tiny |  | 1 |  |  |  |  | specops, older: 2 |"
+    assert printed.split("\n")[-3] == "| `after` | tiny |  | 1 |  |  |  |  | specops, older: 2 µs |"
     assert "in be_wrong" in (tmp_path / "results/log.txt").read_text()
 
     (tmp_path / "results/0.json").write_text("{")
@@ -93,6 +93,17 @@ def test_a_run_that_is_killed_keeps_its_results_and_leaves_no_process(tmp_path):
         run.kill()
     eventually(lambda: not any(map(is_running, planted_pids(tmp_path))))
     assert [states(tmp_path)[op] for op in ("before", "hangs", "after")] == ["timed", "checked", "checked"]
+
+
+def test_what_a_share_of_the_time_cuts_off_gets_the_time_that_is_left(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLANTED_SECONDS", "1")
+    monkeypatch.setattr("bench.gpu.short.LAST_SHARE", 1 - 1e-4)  # so the others' turn ends before a process has started
+    run = ShortRun("python_tests.gpu.planted", CPU, tmp_path, Log(tmp_path / "log"))
+    run.trials = [run.trials[0], dataclasses.replace(run.trials[-1], family="last")]
+    run.record(0, state="checked")
+    run.record(1, state="failed", why="planted")
+    run.run(time.monotonic() + 600)
+    assert run.entry(0)["state"] == "timed"
 
 
 def test_later_runs_keep_the_earlier_ones_and_drop_their_page(tmp_path, monkeypatch):
@@ -205,12 +216,13 @@ def test_the_table_has_the_floor_the_target_and_the_best_rival_in_each_mode():
     rates = dict(read=1e12, copied=1, updated=1, flops=1e15, empty_call=0)
     rivals = dict(captured=dict(graph=3e-5, eager=9e-5), uncaptured=dict(eager=6e-5), only_graph=dict(graph=1e-5))
     text = tables.short_run_tables([
-        row(results.MACHINE, {}, specops=dict(rates=rates)),
+        row(results.MACHINE, {}, specops=dict(rates=rates, note="No <peer>."), x=dict(state="checked")),
         row("a", {"share": 0.8}, specops=dict(graph=2e-5, eager=4e-5, work=dict(read=8e6)), **rivals),
         row("b", {"share": 0.8}, specops=dict(graph=2e-5, eager=4e-5, work=dict(flops=8e9)), x=rivals["uncaptured"]),
         row("c", {"seconds": 25e-6}, specops=dict(graph=2e-5, eager=4e-5, work=dict(read=1e6))),
     ])  # fmt: skip
     assert "| `a` | s | 20 | 40 | 8 | **10** | **0.5**x only_graph | 1.5x uncaptured |  |" in text
+    assert "No \\<peer>." in text and "ended with 1 of its timings" in text
     assert "| `b` | s | 20 | 40 | 8 |  | 3x x | 1.5x x |  |" in text
     assert "| `c` | s | 20 | 40 | 1 | 25 |  |  |  |" in text
 
