@@ -122,10 +122,10 @@ def test_a_whole_model_is_compacted_in_one_launch(shim):
 @pytest.mark.parametrize(
     ("kind", "count", "sizes", "grids"),
     [
-        ("gdn", 36, (32, 16, 128, 128), [(2, 128, 36)]),  # Qwen3-Next
-        ("mamba2", 64, (80, 1, 64, 128), [(2, 160, 54), (2, 160, 10)]),  # Mamba-2 2.7B
+        ("gdn", 36, (32, 16, 128, 128), [(2, 32, 36)]),  # Qwen3-Next
+        ("mamba2", 64, (80, 1, 64, 128), [(2, 80, 54), (2, 80, 10)]),  # Mamba-2 2.7B
         ("mamba1", 24, (1, 1, 1536, 16), [(2, 12, 24)]),
-        ("conv", 64, (1, 1, 5376, 3), [(2, 21, 64)]),
+        ("conv", 64, (1, 1, 5376, 3), [(2, 11, 64)]),
     ],
 )
 def test_a_whole_model_is_committed_in_a_launch_or_two(shim, kind, count, sizes, grids):
