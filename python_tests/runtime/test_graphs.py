@@ -17,6 +17,7 @@ from python_tests.runtime.pretended_gpu import pretended_gpu
 from python_tests.runtime.test_users_model import ROTARY, adapted
 from specops import drafters
 from specops.controllers import Limits
+from specops.drafters.tree_size import TreeSizer
 from specops.dream import DreamDrafter
 from specops.runtime import capture, graphs
 
@@ -285,6 +286,19 @@ def test_small_passes_share_a_graph_until_they_are_common(model_type, sizes, req
         assert tokens_of(decode(decoder, batch, 5)) == plain(model, batch, 5)
         found.append(decoder.graphs.captures)
     assert found == captures and not decoder.graphs.eager
+
+
+@pytest.mark.parametrize(("patience", "captures"), [(256, 1), (3, 2)])
+def test_auto_at_first_captures_no_more_than_plain_decoding(patience, captures, device, monkeypatch):
+    """Its sizer takes every node that it is offered."""
+    monkeypatch.setattr("specops.runtime.cache.PAGE_SIZE", 256)
+    monkeypatch.setattr(graphs, "ROWS", (64, 128))
+    monkeypatch.setattr(graphs, "PATIENCE", patience)
+    monkeypatch.setattr(TreeSizer, "most_rows", lambda self, roots: 128)
+    monkeypatch.setattr(TreeSizer, "choose", lambda self, roots, chances: len(chances))
+    decoder = specops.Decoder(model := tiny().to(device))
+    assert tokens_of(decode(decoder, prompts(100), 30)) == plain(model, prompts(100), 30)
+    assert decoder.graphs.captures == captures
 
 
 def test_a_wide_tree_at_the_end_of_a_text_does_not_cost_its_graph(device, monkeypatch):

@@ -26,9 +26,11 @@ class AutoDrafter(Recycling):
         self.sizer = TreeSizer()
         self.began = 0.0
         self.idle: list[int] = []  # the sequences of a step in which it pauses
+        self.shared_rows = self.shared_steps = 0  # on a GPU, a lone request's first trees keep to one CUDA graph
 
     def attach(self, session: Session) -> None:
         self.sizer.expect(session.device.type, session.architecture.weights_read)
+        self.shared_rows, self.shared_steps = session.graphs.sharing(session.architecture) if session.graphs else (0, 0)
 
     def start(self, requests: Sequence[Request]) -> None:
         self.grower.start()
@@ -62,6 +64,8 @@ class AutoDrafter(Recycling):
             return [Draft()] * roots
         depths = depths_for(requests, limits)
         budget = min(self.sizer.most_rows(roots) - roots, limits.budget)
+        if roots == 1 and self.shared_steps > 0:
+            budget, self.shared_steps = min(budget, self.shared_rows - 1), self.shared_steps - 1
         worths = self.worths(requests, map(self.grower.best_chance, sequences))
         chances = self.grower.grow(sequences, depths, budget, limits.nodes, worths)
         count = self.sizer.choose(roots, [CAUTION * chance for chance in chances])

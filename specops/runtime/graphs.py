@@ -107,6 +107,11 @@ class Graphs:
                     Pass(runner, plan).run(rows=plan.tokens[:1])
                     runner.architecture.warmed.add(size)
 
+    def sharing(self, architecture: Architecture) -> tuple[int, int]:
+        """The shared graph's rows, and for how many more steps a slightly better tree would not repay a capture."""
+        rows = _shared_rows(architecture) if self.are_used and self.shares else 0
+        return rows, PATIENCE - self.replays if rows else 0
+
     def replay(self, runner: Runner, plan: Plan, rows: Tensor | None, hidden: list[int], head: bool) -> Scored | None:
         """What `Pass.run` would give, or None if the pass must run eagerly."""
         graph = self._reason or self._why_not(plan) or self._graph_for(runner, plan, hidden, head)
@@ -140,8 +145,8 @@ class Graphs:
         words = -(-most // 32) if plan.mask is None else plan.mask.shape[1]
         size = self._size(len(plan.tokens), words, *plan.block_table.shape)
         self._passes[size] += 1
-        if self.shares and self._passes[size] <= PATIENCE:
-            size = _shared_size(size, runner.architecture)
+        if self.shares and self._passes[size] <= PATIENCE and size.rows <= (rows := _shared_rows(runner.architecture)):
+            size = size._replace(rows=rows, words=max(size.words, rows // 32))
         key = size, head, bool(plan.watcher), *hidden
         if key not in self._graphs:
             self._capturer = self._capturer or Capturer(runner.device)
@@ -228,11 +233,10 @@ class Graph:
         return Scored(logits, None if hidden is None else hidden[:count].clone(), plan)
 
 
-def _shared_size(size: Size, architecture: Architecture) -> Size:
-    rows = SHARED_ROWS // 2 if architecture.is_recurrent else SHARED_ROWS  # scans are quickest on a mask of one word
-    if size.rows > rows or architecture.experts:  # padding would read more experts
-        return size
-    return size._replace(rows=rows, words=max(size.words, rows // 32))
+def _shared_rows(architecture: Architecture) -> int:
+    if architecture.experts:  # padding would read more of them
+        return 0
+    return SHARED_ROWS // 2 if architecture.is_recurrent else SHARED_ROWS  # scans are quickest on a mask of one word
 
 
 def power_of_two(least: int) -> int:
