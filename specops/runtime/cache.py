@@ -35,21 +35,20 @@ class Cache:
         self.sharers: Counter[int] = Counter()  # of a page, besides its first owner
         self.slots: dict[Hashable, int] = {}
 
-    def reserve(self, lengths: Sequence[int]) -> None:
+    def reserve(self, lengths: Sequence[int], spare_pages: int = 0) -> None:
         """Makes room for sequences of these lengths, and a tree for each: growing later copies the cache."""
-        self._grow_pages(sum(map(self.pages_for, lengths)))
+        self._grow_pages(sum(map(self.pages_for, lengths)) + spare_pages)
         self._grow_slots(len(lengths))
 
     def reset(self, lengths: Sequence[int], spare_pages: int = 0) -> None:
         """Forgets every sequence, and reserves. Its tensors stay where they are if they are large enough."""
         for sequence in {*self.pages, *self.slots}:
             self.release(sequence)
-        if (pages := sum(map(self.pages_for, lengths)) + spare_pages) > self.page_count:
+        if sum(map(self.pages_for, lengths)) + spare_pages > self.page_count:
             self.layers.clear()
         if len(lengths) > self.slot_count:
             self.states.clear()
-        self._grow_pages(pages)
-        self._grow_slots(len(lengths))
+        self.reserve(lengths, spare_pages)
 
     def pages_for(self, length: int) -> int:
         return length // PAGE_SIZE + 2
