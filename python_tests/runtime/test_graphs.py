@@ -309,6 +309,16 @@ def test_a_wide_tree_at_the_end_of_a_text_does_not_cost_its_graph(device, monkey
     assert decoder.graphs.captures == 1 and not decoder.graphs.eager
 
 
+def test_the_spare_pages_count_against_cache_bytes(device, monkeypatch):
+    monkeypatch.setattr("specops.runtime.request.LIKELY_TOKENS", 12)
+    session, batch = specops.Session(model := tiny().to(device)), prompts(20, 20, 20)
+    most = 3 * session.cache.bytes_for(24, session.architecture)
+    assert tokens_of(decode(decoder := specops.Decoder(model, None, cache_bytes=most), batch, 4)) == plain(
+        model, batch, 4
+    )
+    assert 0 < decoder.graphs.cache_bytes <= most
+
+
 def test_a_kept_decoder_follows_weights_types_settings_and_adapters(device, monkeypatch):
     monkeypatch.setattr("specops.runtime.request.LIKELY_TOKENS", 12)
     model = adapted(base=tiny("mistral"), target_modules=["q_proj", "down_proj"]).to(device)

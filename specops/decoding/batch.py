@@ -48,7 +48,8 @@ class Batch:
         joining: list[Request] = []
         if len(self.running) >= self.most or (self.running and not self.drafter.can_join) or not waiting.peek():
             return joining
-        used, indices = sum(map(self._bytes, self.running)), {request.index for request in self.running}
+        spare = self.graphs.spare_pages(self.session.device) * self.session.cache.page_bytes(self.session.architecture)
+        used, indices = spare + sum(map(self._bytes, self.running)), {request.index for request in self.running}
         while len(indices) < self.most and (request := waiting.peek()):
             if request.index in indices:
                 raise ValueError(f"two requests have the index {request.index}: give `admit` a first_index")

@@ -57,7 +57,7 @@ class Decoder:
             drafter whose `can_join` is False gets each `generate` or `stream` call as one batch, of any size.
         cache_bytes: The most memory that the running requests' KV cache may take. The default is half of the GPU's free
             memory, or on a CPU half of what the weights leave of the machine's or the container's. A draft model's
-            cache is not counted, nor the room for 128 more draft tokens that CUDA graphs keep.
+            cache is not counted.
         weights: `"int8"` or `"int4"` decodes `quantize_model`'s copy of the model as it is now, on a CPU. **This
             changes the output.** The copy is `decoder.model`. A `drafter` that is a model or a name is quantised
             likewise, but a `Drafter` is not, and `"self"` is refused. None leaves the weights as they are.

@@ -53,14 +53,17 @@ class Cache:
     def pages_for(self, length: int) -> int:
         return length // PAGE_SIZE + 2
 
+    def page_bytes(self, architecture: Architecture) -> int:
+        return PAGE_SIZE * architecture.token_bytes
+
     def bytes_for(self, length: int, architecture: Architecture) -> int:
-        return self.pages_for(length) * PAGE_SIZE * architecture.token_bytes + architecture.state_bytes
+        return self.pages_for(length) * self.page_bytes(architecture) + architecture.state_bytes
 
     def limit(self, size: int, architecture: Architecture, sequences: int) -> None:
         """Makes room for that many states, and lets the pages grow ahead of need only within `size` bytes."""
         self._grow_slots(sequences if architecture.state_bytes else 0)
         left = size - self.slot_count * architecture.state_bytes
-        self.most_pages = left // max(PAGE_SIZE * architecture.token_bytes, 1)
+        self.most_pages = left // max(self.page_bytes(architecture), 1)
 
     def block_table(self, sequences: Sequence[Hashable], starts: Sequence[int], ends: Sequence[int]) -> Tensor:
         """Gives each sequence pages up to its end. Those that it will write, from its start on, are its alone."""

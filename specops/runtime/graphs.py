@@ -74,6 +74,10 @@ class Graphs:
     def cache_bytes(self) -> int:
         return sum(each.nbytes for each in (*self._cache.tensors(), *self._cache.states.values())) if self._cache else 0
 
+    def spare_pages(self, device: torch.device) -> int:
+        """The most that `start` adds to a batch's cache."""
+        return SPARE_PAGES if self.enabled and device.type in DEVICES else 0
+
     def start(self, runner: Runner, lengths: Sequence[int]) -> Cache:
         """An empty cache for a batch whose texts will likely get these lengths."""
         if not self.enabled:
